@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "shardopt/detail/kernels/jobs.hpp"
+
+namespace shardopt::detail {
+
+/// Work on one stream runs in order. Only events order the streams among each other.
+enum class Stream : std::uint8_t {
+  trainer,   ///< The trainer's own: leases begin and end here.
+  transfer,  ///< Reduce-scatters and all-gathers.
+  fetch,     ///< Readies a buffer for a gather, without queueing behind other units' updates.
+  update,    ///< The update, and the copies that bring an offloaded one back.
+};
+inline constexpr std::size_t stream_count = 4;
+
+enum class Space : std::uint8_t { device, host };
+
+// Shared, because another rank may still use them after their owner has gone.
+using Allocation = std::shared_ptr<std::byte>;
+using Event = std::shared_ptr<void>;
+
+/// Memory and ordering on one device, for one optimizer. Whatever takes a Stream may run later.
+class Backend {
+ public:
+  /// Every allocation starts on a multiple of this.
+  static constexpr std::int64_t alignment = 256;
+
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  /// Zero-filled. Host memory is pinned where that matters. Throws MemoryError.
+  virtual Allocation allocate(Space space, std::int64_t bytes) = 0;
+
+  virtual Event make_event() = 0;
+  virtual void record(const Event& event, Stream stream) = 0;
+  /// Holds `stream` until the event's latest record, if any. The event may be another rank's.
+  virtual void wait(Stream stream, const Event& event) = 0;
+  /// Holds the calling thread until the event's latest record.
+  virtual void synchronize(const Event& event) = 0;
+  /// Holds the calling thread until all four streams are empty.
+  virtual void synchronize() = 0;
+
+  /// Between any two spaces.
+  virtual void copy(void* target, const void* source, std::int64_t bytes, Stream stream) = 0;
+  virtual void fill(void* target, std::byte value, std::int64_t bytes, Stream stream) = 0;
+
+  virtual void add(const AddJob& job, Stream stream) = 0;
+  virtual void reduce(const ReduceJob& job, Stream stream) = 0;
+  virtual void update(const UpdateKernel& kernel, const UpdateJob& job, Stream stream) = 0;
+};
+
+/// Repeated, this byte is a NaN in every element type.
+inline constexpr std::byte nan_byte{0xFF};
+
+}  // namespace shardopt::detail

@@ -1,0 +1,187 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <memory>
+#include <string_view>
+#include <utility>
+
+#include "shardopt/detail/agreement.hpp"
+#include "shardopt/detail/blueprint.hpp"
+#include "shardopt/detail/lease_desk.hpp"
+#include "shardopt/detail/runtime.hpp"
+#include "shardopt/detail/step_counts.hpp"
+#include "shardopt/detail/whole_tensors.hpp"
+#include "shardopt/offload/resident_state.hpp"
+#include "shardopt/stage/parts.hpp"
+
+namespace shardopt::detail {
+
+/// Joins the two halves of a stage to the state of an offload policy. It knows no element type and
+/// no rule, so all precisions share its code. Leases keep it alive.
+template <WeightHolder Weights, GradientHolder Gradients, class State>
+class Engine final : public LeaseSource {
+ public:
+  struct Plan {
+    explicit Plan(Blueprint the_blueprint)
+        : blueprint(std::move(the_blueprint)),
+          weights(blueprint),
+          gradients(blueprint),
+          state(blueprint) {}
+
+    Blueprint blueprint;
+    typename Weights::Plan weights;
+    typename Gradients::Plan gradients;
+    typename State::Plan state;
+  };
+
+  Engine(std::shared_ptr<Channel> channel, Plan plan, std::string_view policy_names)
+      : runtime_(std::move(channel), std::move(plan.blueprint), policy_names),
+        desk_(runtime_),
+        weights_(plan.weights, runtime_),
+        state_(plan.state, runtime_),
+        gradients_(plan.gradients, runtime_, state_),
+        agreement_(desk_),
+        counts_(runtime_),
+        tensors_(desk_, state_.arrays(),
+                {Weights::collective, [this](std::size_t param) { return weights_.held(param); },
+                 [this](std::size_t unit) { weights_.invalidate(unit); }}) {}
+
+  [[nodiscard]] const Runtime& runtime() const { return runtime_; }
+  LeaseDesk& desk() override { return desk_; }
+  Agreement& agreement() { return agreement_; }
+  StepCounts& counts() { return counts_; }
+  WholeTensors& tensors() { return tensors_; }
+
+  OpenLease open(UnitId unit, bool backward, bool last) {
+    runtime_.channel().throw_if_failed();
+    OpenLease lease{.unit = runtime_.model().index_of(unit), .backward = backward, .last = last};
+    desk_.require_may_open(lease);
+    weights_.require_room(lease.unit);
+    if (backward) gradients_.require_room(lease.unit);
+    guarded([&] {
+      log(backward ? "backward" : "forward", lease, is_collective(lease));
+      lease.weights = weights_.open(lease.unit);
+      if (backward) lease.gradients = gradients_.open(lease.unit);
+    });
+    desk_.opened(lease);
+    return lease;
+  }
+
+  void close(const OpenLease& lease, bool cut_short) noexcept override {
+    desk_.closed(lease);
+    if (runtime_.channel().failed()) return;
+    try {
+      const Call user_call = runtime_.channel().last_call();
+      const bool starts_early = lease.last && !Gradients::collective;
+      const std::string_view backward = starts_early ? "end of last backward" : "end of backward";
+      log(lease.backward ? backward : "end of forward", lease, is_collective(lease) || starts_early);
+      if (lease.backward) {
+        desk_.complete_gradients(lease, cut_short);
+        gradients_.close(lease.unit, lease.last);
+      }
+      weights_.close(lease.unit);
+      if (cut_short) runtime_.channel().note(user_call);  // The exception came from there.
+    } catch (...) {
+      fail_group();
+    }
+  }
+
+  /// Collective. Finishes the step's reductions, and waits for them: the step's one host sync.
+  ShardNorm reduce_gradients() {
+    runtime_.channel().throw_if_failed();
+    desk_.require_none_open("step");
+    guarded([&] {
+      runtime_.channel().announce(runtime_.call("step"));
+      gradients_.flush();
+      runtime_.transport().drain();
+      for (std::size_t unit = 0; unit < unit_count(); ++unit) {
+        if (!runtime_.blueprint().policies.shards_state && state_.arrays().has_sum(unit)) {
+          state_.replicate_sum(unit);
+        }
+      }
+      state_.arrays().request_norm();
+      runtime_.transport().synchronize();
+      weights_.next_step();
+    });
+    return state_.arrays().norm();
+  }
+
+  [[nodiscard]] std::byte* settings() { return state_.arrays().settings().in(Space::host); }
+
+  /// Enqueues the update and the gather of each unit that has a gradient, in forward order.
+  void update_weights(const Update& update) {
+    guarded([&] {
+      state_.begin_updates();
+      for (std::size_t unit = 0; unit < unit_count(); ++unit) {
+        if (!has_gradient(unit)) continue;
+        state_.update(unit, update, weights_.target(unit));
+        weights_.publish(unit);
+      }
+      state_.end_updates();
+    });
+  }
+
+  void clear_gradients() {
+    gradients_.clear();
+    state_.arrays().clear_sums();
+    desk_.clear_gradients();
+  }
+
+  /// Collective.
+  void discard_gradients() {
+    runtime_.channel().throw_if_failed();
+    desk_.require_none_open("discard_gradients");
+    runtime_.settle(runtime_.call("discard_gradients"));
+    clear_gradients();
+  }
+
+ private:
+  [[nodiscard]] std::size_t unit_count() const { return runtime_.layout().units.size(); }
+
+  [[nodiscard]] bool has_gradient(std::size_t unit) const {
+    const UnitLayout& layout = runtime_.layout().units[unit];
+    return layout.trainable_shard > 0 &&
+           std::ranges::any_of(layout.trainable_params,
+                               [&](std::size_t param) { return agreement_.touched(param); });
+  }
+
+  static bool is_collective(const OpenLease& lease) {
+    return Weights::collective || (lease.backward && Gradients::collective);
+  }
+
+  void log(std::string_view function, const OpenLease& lease, bool collective) {
+    const Call call = runtime_.call(function, desk_.name(lease.unit), lease.unit);
+    collective ? runtime_.channel().announce(call) : runtime_.channel().note(call);
+  }
+
+  void fail_group() {
+    runtime_.channel().fail(fmt::format("rank {} {} and failed: {}", runtime_.rank(),
+                                       runtime_.channel().last_call().describe(),
+                                       current_exception_text()));
+  }
+
+  /// Runs work that cannot be left half done. If it throws, no rank may go on.
+  template <class Work>
+  void guarded(const Work& work) {
+    try {
+      work();
+    } catch (...) {
+      fail_group();
+      throw;
+    }
+  }
+
+  Runtime runtime_;
+  LeaseDesk desk_;
+  Weights weights_;
+  State state_;
+  Gradients gradients_;
+  Agreement agreement_;
+  StepCounts counts_;
+  WholeTensors tensors_;
+};
+
+}  // namespace shardopt::detail

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cmath>
+
+namespace shardopt::detail {
+
+/// Hides a value from the optimiser, which then cannot fuse or reorder the operations around it.
+/// Headers compile under the user's flags, and those may allow both.
+template <class Float>
+[[gnu::always_inline]] inline Float opaque(Float value) {
+#if defined(__x86_64__)
+  asm volatile("" : "+x"(value));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(value));
+#else
+  asm volatile("" : "+m"(value));
+#endif
+  return value;
+}
+
+/// A float whose every operation is one correctly rounded IEEE operation.
+class ExactFloat {
+ public:
+  ExactFloat() = default;
+  explicit ExactFloat(float value) : value_(opaque(value)) {}
+  explicit operator float() const { return value_; }
+
+  friend ExactFloat operator+(ExactFloat a, ExactFloat b) { return ExactFloat(a.value_ + b.value_); }
+  friend ExactFloat operator-(ExactFloat a, ExactFloat b) { return ExactFloat(a.value_ - b.value_); }
+  friend ExactFloat operator*(ExactFloat a, ExactFloat b) { return ExactFloat(a.value_ * b.value_); }
+  friend ExactFloat operator/(ExactFloat a, ExactFloat b) { return ExactFloat(a.value_ / b.value_); }
+
+  /// Through double, which rounds to the same float and which -ffast-math does not approximate.
+  friend ExactFloat sqrt(ExactFloat a) {
+    return ExactFloat(static_cast<float>(opaque(std::sqrt(opaque(static_cast<double>(a.value_))))));
+  }
+
+ private:
+  float value_ = 0;
+};
+
+}  // namespace shardopt::detail

@@ -1,0 +1,124 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <utility>
+
+#include "shardopt/detail/backend.hpp"
+#include "shardopt/detail/blueprint.hpp"
+#include "shardopt/detail/cpu/cpu_backend.hpp"
+#include "shardopt/detail/preflight.hpp"
+#include "shardopt/detail/transport/channel.hpp"
+
+namespace shardopt::detail {
+
+/// The part of one parameter that this rank holds in one array, in device or host memory.
+struct Held {
+  /// The address of element `elements.begin`.
+  std::byte* data = nullptr;
+  Extent elements;
+  DType type = DType::fp32;
+};
+
+/// A blueprint brought to life on one rank: the device, the transport and the memory that the
+/// parts of an optimizer share. Construction is collective.
+class Runtime {
+ public:
+  /// `policy_names` lets the ranks check that they build the same optimizer.
+  Runtime(std::shared_ptr<Channel> channel, Blueprint blueprint, std::string_view policy_names)
+      : channel_(std::move(channel)), blueprint_(std::move(blueprint)) {
+    require_within_limits(blueprint_);
+    const Device& device = blueprint_.options.device;
+    backend_ = device.opener() != nullptr ? device.opener()(device)
+                                          : std::make_unique<CpuBackend>(threads());
+    const Call set_up("Optimizer");
+    require_same_on_all_ranks(*channel_, set_up, describe(blueprint_, policy_names));
+    number_ = channel_->number_next_optimizer();
+    device_memory_ = backend_->allocate(Space::device, blueprint_.bytes(Arena::device));
+    host_memory_ = backend_->allocate(Space::host, blueprint_.bytes(Arena::host));
+    // A unit has at most two gathers, trainable and frozen, and one reduction under way.
+    const std::size_t max_transfers = (3 * layout().units.size()) + 1;
+    transport_ =
+        channel_->connect(set_up, *backend_, {blueprint_.bytes(Arena::shared), max_transfers});
+  }
+
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+
+  /// Not collective. Work on the device must end before its memory is freed.
+  ~Runtime() {
+    try {
+      backend_->synchronize();
+    } catch (const Error& error) {
+      channel_->fail(error.what());
+    }
+  }
+
+  [[nodiscard]] const Blueprint& blueprint() const { return blueprint_; }
+  [[nodiscard]] const Model& model() const { return blueprint_.model; }
+  [[nodiscard]] const Options& options() const { return blueprint_.options; }
+  [[nodiscard]] const Layout& layout() const { return blueprint_.layout; }
+  [[nodiscard]] DType compute() const { return blueprint_.policies.compute; }
+  [[nodiscard]] std::int64_t bytes(std::int64_t elements) const {
+    return blueprint_.compute_bytes(elements);
+  }
+
+  [[nodiscard]] int rank() const { return channel_->rank(); }
+  [[nodiscard]] int ranks() const { return channel_->size(); }
+  [[nodiscard]] int threads() const {
+    return options().threads > 0 ? options().threads : channel_->cores();
+  }
+
+  [[nodiscard]] Channel& channel() const { return *channel_; }
+  [[nodiscard]] Backend& backend() const { return *backend_; }
+  [[nodiscard]] Transport& transport() const { return *transport_; }
+
+  template <class T = std::byte>
+  [[nodiscard]] T* at(Region region) const {
+    std::byte* arena = region.arena == Arena::shared ? transport_->memory()
+                       : region.arena == Arena::host ? host_memory_.get()
+                                                     : device_memory_.get();
+    return reinterpret_cast<T*>(arena + region.offset);
+  }
+
+  /// The part of a unit's trainable range that this rank updates: its shard, or at stage 0 all.
+  [[nodiscard]] Extent updated_part(std::size_t unit) const {
+    const std::int64_t shard = layout().units[unit].trainable_shard;
+    if (!blueprint_.policies.shards_state) return {0, ranks() * shard};
+    return {rank() * shard, (rank() + 1) * shard};
+  }
+
+  /// What this rank holds of `param` in an array at `data` that covers `part` of its range.
+  [[nodiscard]] Held held(std::size_t param, std::byte* data, Extent part, DType type) const {
+    const Extent elements = layout().piece(param, part);
+    if (elements.empty()) return {nullptr, elements, type};
+    const std::int64_t index = layout().params[param].extent.begin + elements.begin - part.begin;
+    return {data + (index * size_of(type)), elements, type};
+  }
+
+  /// A user's call on this optimizer.
+  [[nodiscard]] Call call(std::string_view function, std::string_view subject = {},
+                          std::size_t key = 0) const {
+    return Call(function, subject, static_cast<std::int64_t>(key), number_);
+  }
+
+  /// Collective. Returns when no rank has work under way for this optimizer.
+  void settle(const Call& user_call) const {
+    channel_->announce(user_call);
+    transport_->synchronize();
+    channel_->barrier(user_call);
+  }
+
+ private:
+  std::shared_ptr<Channel> channel_;
+  Blueprint blueprint_;
+  std::int64_t number_ = 0;
+  std::unique_ptr<Backend> backend_;
+  Allocation device_memory_;
+  Allocation host_memory_;
+  std::unique_ptr<Transport> transport_;
+};
+
+}  // namespace shardopt::detail

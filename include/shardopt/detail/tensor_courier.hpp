@@ -1,0 +1,118 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "shardopt/detail/extent.hpp"
+#include "shardopt/detail/runtime.hpp"
+#include "shardopt/numbers.hpp"
+
+namespace shardopt::detail {
+
+/// Moves one parameter between the user and the ranks that hold it, as fp32 and a chunk at a time,
+/// so that no rank needs room for all of it. The ranks must have settled. `first` is always the
+/// index, in the parameter, of a chunk's first value.
+class TensorCourier {
+ public:
+  using ChunkFunction = std::function<void(std::int64_t first, std::span<float> values)>;
+
+  TensorCourier(const Runtime& runtime, const Call& call, std::size_t param)
+      : runtime_(runtime),
+        call_(call),
+        param_(param),
+        size_(runtime.layout().params[param].extent.size()),
+        values_(static_cast<std::size_t>(std::min(size_, chunk_elements))),
+        converted_(values_.size()) {}
+
+  /// Collective. Rank 0 calls `produce` for all of the parameter, and every rank `consume`.
+  void from_rank_0(const ChunkFunction& produce, const ChunkFunction& consume) {
+    Extent{0, size_}.in_chunks(chunk_elements, [&](Extent chunk) {
+      if (runtime_.rank() == 0) produce(chunk.begin, buffer(chunk));
+      runtime_.channel().broadcast(call_, std::as_writable_bytes(buffer(chunk)), 0);
+      consume(chunk.begin, buffer(chunk));
+    });
+  }
+
+  /// Collective. Each rank calls `produce` for its own piece, and every rank `consume` for all.
+  void from_owners(const ChunkFunction& produce, const ChunkFunction& consume) {
+    std::vector<float> mine(values_.size());
+    const std::int64_t shard = runtime_.layout().shard_around(param_, 0).size();
+    Extent{0, std::min(shard, size_)}.in_chunks(chunk_elements, [&](Extent round) {
+      const auto chunk_of = [&](int rank) { return round.shifted(piece(rank).begin).within(piece(rank)); };
+      const Extent own = chunk_of(runtime_.rank());
+      if (!own.empty()) produce(own.begin, std::span(mine).first(buffer(own).size()));
+      for (int owner = 0; owner < runtime_.ranks(); ++owner) {
+        const Extent chunk = chunk_of(owner);
+        if (chunk.empty()) continue;
+        if (owner == runtime_.rank()) std::copy_n(mine.begin(), chunk.size(), values_.begin());
+        runtime_.channel().broadcast(call_, std::as_writable_bytes(buffer(chunk)), owner);
+        consume(chunk.begin, buffer(chunk));
+      }
+    });
+  }
+
+  /// Local. Calls `produce` and then `consume` for this rank's own piece.
+  void within_rank(const ChunkFunction& produce, const ChunkFunction& consume) {
+    piece(runtime_.rank()).in_chunks(chunk_elements, [&](Extent chunk) {
+      produce(chunk.begin, buffer(chunk));
+      consume(chunk.begin, buffer(chunk));
+    });
+  }
+
+  /// Reads `values`, all of which `source` must hold.
+  void load(const Held& source, std::int64_t first, std::span<float> values) {
+    with_element_type(source.type, [&]<class T>(T) {
+      T* typed = reinterpret_cast<T*>(converted_.data());
+      copy(typed, address(source, first), std::ssize(values) * size_of(source.type));
+      std::transform(typed, typed + values.size(), values.begin(),
+                     [](T value) { return static_cast<float>(value); });
+    });
+  }
+
+  /// Writes those of `values` that `target` holds.
+  void store(const Held& target, std::int64_t first, std::span<const float> values) {
+    const Extent part = Extent{first, first + std::ssize(values)}.within(target.elements);
+    if (part.empty()) return;
+    with_element_type(target.type, [&]<class T>(T) {
+      T* typed = reinterpret_cast<T*>(converted_.data());
+      const float* from = values.data() + (part.begin - first);
+      std::transform(from, from + part.size(), typed, [](float value) { return T(value); });
+      copy(address(target, part.begin), typed, part.size() * size_of(target.type));
+    });
+  }
+
+ private:
+  static constexpr std::int64_t chunk_elements = std::int64_t{1} << 16U;
+
+  [[nodiscard]] Extent piece(int rank) const {
+    return runtime_.layout().piece(param_, runtime_.layout().shard_around(param_, rank));
+  }
+
+  std::span<float> buffer(Extent chunk) {
+    return std::span(values_).first(static_cast<std::size_t>(chunk.size()));
+  }
+
+  static std::byte* address(const Held& held, std::int64_t element) {
+    return held.data + ((element - held.elements.begin) * size_of(held.type));
+  }
+
+  /// On the trainer's stream, which may still be producing a tensor that the user passed in.
+  void copy(void* target, const void* source, std::int64_t bytes) const {
+    runtime_.backend().copy(target, source, bytes, Stream::trainer);
+    runtime_.backend().synchronize();
+  }
+
+  const Runtime& runtime_;
+  Call call_;
+  std::size_t param_;
+  std::int64_t size_;
+  std::vector<float> values_;
+  /// Room for a chunk in any element type.
+  std::vector<float> converted_;
+};
+
+}  // namespace shardopt::detail

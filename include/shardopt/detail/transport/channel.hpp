@@ -1,0 +1,116 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "shardopt/detail/backend.hpp"
+#include "shardopt/detail/transport/call.hpp"
+#include "shardopt/detail/transport/transport.hpp"
+#include "shardopt/error.hpp"
+#include "shardopt/topology.hpp"
+
+namespace shardopt::detail {
+
+/// One rank's end of a group: the call log, small host collectives, and failure.
+///
+/// Why nothing hangs. Each rank announces every collective call that the user makes. A call is
+/// agreed once all ranks have announced the same one, and no data moves for it before. Different
+/// calls, an exception or a departure fail the group. Every wait goes through `wait_until`, which
+/// ends on failure or at the timeout.
+class Channel {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  Channel(int rank, int size) : rank_(rank), size_(size) {}
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  virtual ~Channel() = default;
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] Clock::duration timeout() const { return timeout_; }
+  void set_timeout(Clock::duration timeout) { timeout_ = timeout; }
+  [[nodiscard]] virtual Topology topology() const = 0;
+  /// This rank's share of its machine's cores.
+  [[nodiscard]] virtual int cores() const = 0;
+
+  std::int64_t number_next_optimizer() { return ++optimizers_; }
+
+  /// Remembers a call that involves no other rank, for error messages.
+  void note(const Call& call) { last_call_ = call; }
+  [[nodiscard]] const Call& last_call() const { return last_call_; }
+
+  /// Logs a collective call, without waiting for the other ranks to make it.
+  void announce(const Call& call) {
+    note(call);
+    post(call);
+    ++announced_;
+  }
+  [[nodiscard]] std::uint64_t announced() const { return announced_; }
+  /// How many calls, from the first, all ranks have announced alike.
+  virtual std::uint64_t agreed() = 0;
+
+  // These announce `call` and wait. They succeed on all ranks, or throw GroupError on all.
+  void barrier(const Call& call) {
+    announce(call);
+    wait_until([&] { return agreed() >= announced_; });
+  }
+  virtual void all_gather(const Call& call, std::span<const std::byte> mine,
+                          std::span<std::byte> all) = 0;
+  virtual void broadcast(const Call& call, std::span<std::byte> bytes, int root) = 0;
+  virtual std::unique_ptr<Transport> connect(const Call& call, Backend& backend,
+                                             const TransportNeeds& needs) = 0;
+
+  /// Makes every rank's current or next call throw GroupError. The first message stays.
+  virtual void fail(const std::string& message) = 0;
+  [[nodiscard]] virtual bool failed() = 0;
+  void throw_if_failed() {
+    if (failed()) throw GroupError(report_failure());
+  }
+
+  /// Waits until `ready()`. Meanwhile it moves the transfers of all this group's optimizers along,
+  /// since another rank may be waiting for one of them.
+  template <class Ready>
+  void wait_until(const Ready& ready) {
+    if (ready()) return;
+    const Clock::time_point deadline = Clock::now() + timeout_;
+    for (;;) {
+      const std::uint64_t seen = wakeups();
+      // Read before `ready`, so that a call that was agreed before a failure succeeds everywhere.
+      const bool had_failed = failed();
+      for (Transport* transport : transports_) transport->progress();
+      if (ready()) return;
+      if (had_failed) throw GroupError(report_failure());
+      if (!sleep(seen, deadline)) fail(describe_stall());
+    }
+  }
+
+  /// Makes the other ranks check what they wait for.
+  virtual void wake() = 0;
+
+  void attach(Transport& transport) { transports_.push_back(&transport); }
+  void detach(Transport& transport) { std::erase(transports_, &transport); }
+
+ private:
+  virtual void post(const Call& call) = 0;
+  virtual std::uint64_t wakeups() = 0;
+  /// Returns once `wakeups()` may differ from `seen`, or false at the deadline.
+  virtual bool sleep(std::uint64_t seen, Clock::time_point deadline) = 0;
+  virtual std::string describe_stall() = 0;
+  virtual std::string report_failure() = 0;
+
+  int rank_;
+  int size_;
+  Clock::duration timeout_ = std::chrono::minutes(10);
+  std::int64_t optimizers_ = 0;
+  std::uint64_t announced_ = 0;
+  Call last_call_;
+  std::vector<Transport*> transports_;
+};
+
+}  // namespace shardopt::detail

@@ -1,0 +1,162 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "shardopt/detail/backend.hpp"
+#include "shardopt/detail/transport/channel.hpp"
+#include "shardopt/detail/transport/transport.hpp"
+
+namespace shardopt::detail {
+
+/// What one rank shows to the ranks that can read its memory.
+struct Port {
+  Port(Backend& backend, const TransportNeeds& needs)
+      : memory(backend.allocate(Space::device, needs.shared_bytes)) {
+    for (std::size_t i = 0; i < needs.max_transfers; ++i) {
+      ready.push_back(backend.make_event());
+      done.push_back(backend.make_event());
+    }
+  }
+
+  Allocation memory;
+  /// The transfers whose `ready` event, and whose `done` event, has been recorded.
+  std::atomic<std::uint64_t> started{0};
+  std::atomic<std::uint64_t> issued{0};
+  /// Rings, indexed by transfer.
+  std::vector<Event> ready;
+  std::vector<Event> done;
+};
+
+/// For ranks that can read each other's memory: each pulls what it needs, and nothing is staged.
+///
+/// Starting a transfer only queues it. It is issued to the device, at this or a later call into
+/// the library, once every rank has started it. Its input may be overwritten once every rank has
+/// issued it. The counters order the host threads, and the events order the devices.
+class DirectTransport final : public Transport {
+ public:
+  DirectTransport(Channel& channel, Backend& backend, std::vector<std::shared_ptr<Port>> ports)
+      : channel_(channel),
+        backend_(backend),
+        ports_(std::move(ports)),
+        self_(*ports_[static_cast<std::size_t>(channel.rank())]),
+        queue_(self_.ready.size()),
+        sources_(ports_.size()) {
+    channel_.attach(*this);
+  }
+  ~DirectTransport() override { channel_.detach(*this); }
+
+  std::byte* memory() override { return self_.memory.get(); }
+
+  Ticket start(const ReduceScatter& transfer, Stream producer) override {
+    return enqueue({transfer, channel_.announced()}, producer);
+  }
+  Ticket start(const AllGather& transfer, Stream producer) override {
+    return enqueue({transfer, channel_.announced()}, producer);
+  }
+
+  void await_result(Ticket ticket, Stream consumer) override {
+    if (ticket.number == 0) return;
+    channel_.wait_until([&] { return self_.issued >= ticket.number; });
+    backend_.wait(consumer, self_.done[position(ticket.number)]);
+  }
+
+  void await_release(Ticket ticket, Stream writer) override {
+    if (ticket.number == 0) return;
+    channel_.wait_until([&] { return slowest(&Port::issued) >= ticket.number; });
+    // A later transfer may have taken the event over, but that one ends later on the same stream.
+    for (const auto& port : ports_) backend_.wait(writer, port->done[position(ticket.number)]);
+  }
+
+  void drain() override {
+    channel_.wait_until([&] { return self_.issued == self_.started; });
+  }
+
+  void synchronize() override {
+    drain();
+    backend_.synchronize();
+  }
+
+  void progress() override {
+    for (std::uint64_t next = self_.issued + 1; next <= slowest(&Port::started); ++next) {
+      const std::size_t at = position(next);
+      if (channel_.agreed() < queue_[at].call) return;
+      for (const auto& port : ports_) backend_.wait(Stream::transfer, port->ready[at]);
+      std::visit([&](const auto& transfer) { issue(transfer); }, queue_[at].transfer);
+      backend_.record(self_.done[at], Stream::transfer);
+      publish(&Port::issued, next);
+    }
+  }
+
+ private:
+  using Counter = std::atomic<std::uint64_t> Port::*;
+
+  struct Queued {
+    std::variant<ReduceScatter, AllGather> transfer;
+    /// The transfer is only the same on all ranks if this many calls are.
+    std::uint64_t call = 0;
+  };
+
+  [[nodiscard]] std::size_t position(std::uint64_t number) const { return number % queue_.size(); }
+
+  [[nodiscard]] std::uint64_t slowest(Counter counter) const {
+    std::uint64_t least = std::numeric_limits<std::uint64_t>::max();
+    for (const auto& port : ports_) least = std::min(least, ((*port).*counter).load());
+    return least;
+  }
+
+  void publish(Counter counter, std::uint64_t value) {
+    self_.*counter = value;
+    if (slowest(counter) == value) channel_.wake();  // Only the last rank to get here ends a wait.
+  }
+
+  Ticket enqueue(const Queued& queued, Stream producer) {
+    const std::uint64_t number = self_.started + 1;
+    channel_.wait_until([&] { return slowest(&Port::issued) + queue_.size() >= number; });
+    queue_[position(number)] = queued;
+    backend_.record(self_.ready[position(number)], producer);
+    publish(&Port::started, number);
+    progress();
+    return {number};
+  }
+
+  /// The address in `rank`'s memory that matches `mine` in this rank's.
+  const std::byte* on(std::size_t rank, const std::byte* mine) {
+    return ports_[rank]->memory.get() + (mine - memory());
+  }
+
+  void issue(const ReduceScatter& transfer) {
+    const std::int64_t shard_bytes = transfer.shard_elements * size_of(transfer.type);
+    const std::byte* my_shard = transfer.whole + (channel_.rank() * shard_bytes);
+    for (std::size_t rank = 0; rank < ports_.size(); ++rank) sources_[rank] = on(rank, my_shard);
+    transfer.sink->receive(transfer.unit, {0, transfer.shard_elements},
+                           {sources_.data(), channel_.size(), transfer.type});
+  }
+
+  void issue(const AllGather& transfer) {
+    const std::int64_t bytes = transfer.shard_bytes;
+    const bool in_place = transfer.shard == transfer.whole + (channel_.rank() * bytes);
+    for (int turn = in_place ? 1 : 0; turn < channel_.size(); ++turn) {
+      const int rank = (channel_.rank() + turn) % channel_.size();  // Spreads the readers out.
+      std::byte* part = transfer.whole + (rank * bytes);
+      backend_.copy(part, on(static_cast<std::size_t>(rank), in_place ? part : transfer.shard),
+                    bytes, Stream::transfer);
+    }
+  }
+
+  Channel& channel_;
+  Backend& backend_;
+  std::vector<std::shared_ptr<Port>> ports_;
+  Port& self_;
+  std::vector<Queued> queue_;
+  std::vector<const void*> sources_;
+};
+
+}  // namespace shardopt::detail

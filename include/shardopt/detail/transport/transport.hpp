@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "shardopt/detail/backend.hpp"
+#include "shardopt/detail/extent.hpp"
+#include "shardopt/detail/kernels/jobs.hpp"
+
+namespace shardopt::detail {
+
+/// Names a transfer that was started. The default names none, and waiting for it is free.
+struct Ticket {
+  std::uint64_t number = 0;
+};
+
+/// Takes the ranks' gradients for this rank's shard, and sums them.
+class GradientSink {
+ public:
+  /// `sources` hold elements `part` of the shard, and can be read on Stream::transfer.
+  /// The parts of a shard come in order, and start on multiples of `tile_elements`.
+  virtual void receive(std::size_t unit, Extent part, const Sources& sources) = 0;
+
+ protected:
+  ~GradientSink() = default;
+};
+
+struct ReduceScatter {
+  /// This rank's gradient: one shard for each rank, in the transport's memory.
+  const std::byte* whole = nullptr;
+  DType type = DType::fp32;
+  std::int64_t shard_elements = 0;
+  std::size_t unit = 0;
+  GradientSink* sink = nullptr;
+};
+
+struct AllGather {
+  /// In the transport's memory. It may be this rank's own part of `whole`.
+  const std::byte* shard = nullptr;
+  std::byte* whole = nullptr;
+  std::int64_t shard_bytes = 0;
+};
+
+struct TransportNeeds {
+  /// The device memory that other ranks read.
+  std::int64_t shared_bytes = 0;
+  /// The most transfers that are unfinished at any time.
+  std::size_t max_transfers = 0;
+};
+
+/// Moves one optimizer's tensors between the ranks. All ranks start the same transfers in the same
+/// order, at the same offsets of `memory()`. Transfers run in that order on Stream::transfer.
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  /// The `shared_bytes` that were asked for, zero-filled.
+  virtual std::byte* memory() = 0;
+
+  // These do not wait for other ranks. The buffers are ready once `producer` gets to this point.
+  virtual Ticket start(const ReduceScatter& transfer, Stream producer) = 0;
+  virtual Ticket start(const AllGather& transfer, Stream producer) = 0;
+
+  /// Holds `consumer` until this rank has the transfer's result.
+  virtual void await_result(Ticket ticket, Stream consumer) = 0;
+  /// Holds `writer` until, besides, no other rank reads this rank's input any more.
+  virtual void await_release(Ticket ticket, Stream writer) = 0;
+  /// Returns once every transfer started is on Stream::transfer, and its sink has been called.
+  virtual void drain() = 0;
+  /// Drains, and holds the calling thread until the device is idle.
+  virtual void synchronize() = 0;
+
+  /// Does what can be done without waiting.
+  virtual void progress() = 0;
+};
+
+}  // namespace shardopt::detail

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+namespace shardopt {
+
+namespace detail {
+class Backend;
+}
+
+enum class DeviceKind : std::uint8_t { cpu, cuda };
+
+/// Where tensors live and kernels run. Owns nothing. The default is the CPU.
+class Device {
+ public:
+  using Opener = std::unique_ptr<detail::Backend> (*)(const Device&);
+
+  Device() = default;
+  /// For back ends, which wrap it in a function of their own.
+  Device(DeviceKind kind, int index, void* stream, Opener open)
+      : kind_(kind), index_(index), stream_(stream), opener_(open) {}
+
+  [[nodiscard]] DeviceKind kind() const { return kind_; }
+  [[nodiscard]] int index() const { return index_; }
+  /// The trainer's stream, on which leases begin and end.
+  [[nodiscard]] void* stream() const { return stream_; }
+  [[nodiscard]] Opener opener() const { return opener_; }
+
+  /// The same memory, whatever the streams.
+  bool operator==(const Device& other) const {
+    return kind_ == other.kind_ && index_ == other.index_;
+  }
+
+ private:
+  DeviceKind kind_ = DeviceKind::cpu;
+  int index_ = 0;
+  void* stream_ = nullptr;
+  Opener opener_ = nullptr;
+};
+
+inline std::string to_string(const Device& device) {
+  return device.kind() == DeviceKind::cpu ? "cpu" : "cuda:" + std::to_string(device.index());
+}
+
+}  // namespace shardopt

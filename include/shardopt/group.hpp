@@ -1,0 +1,79 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "shardopt/detail/require.hpp"
+#include "shardopt/detail/transport/channel.hpp"
+
+namespace shardopt {
+
+/// One rank's handle on the ranks that train together. One thread at a time may use it and its
+/// optimizers. A call marked collective must be made by all ranks, in the same order; it throws
+/// GroupError if it is not, or if the group has failed before.
+class Group {
+ public:
+  /// For transports. Trainers get their group from `run_ranks`.
+  explicit Group(std::shared_ptr<detail::Channel> channel)
+      : channel_(std::move(channel)), terms_(static_cast<std::size_t>(channel_->size())) {}
+
+  [[nodiscard]] int rank() const { return channel_->rank(); }
+  [[nodiscard]] int size() const { return channel_->size(); }
+
+  /// Collective. Adds in rank order, so every rank gets the same bits.
+  double sum(double value) {
+    channel_->all_gather(detail::Call("sum"), std::as_bytes(std::span(&value, 1)),
+                         std::as_writable_bytes(std::span(terms_)));
+    double total = 0;
+    for (const double term : terms_) total += term;
+    return total;
+  }
+
+  /// Collective.
+  void barrier() { channel_->barrier(detail::Call("barrier")); }
+
+  /// Collective. Overwrites `bytes`, whose size all ranks must agree on, with those of `root`.
+  void broadcast(std::span<std::byte> bytes, int root = 0) {
+    if (root < 0 || root >= size()) {
+      detail::fail("broadcast: root is {}, but the ranks are 0 to {}", root, size() - 1);
+    }
+    std::array<char, 64> subject{};
+    fmt::format_to_n(subject.data(), subject.size() - 1, "{} bytes from rank {}", bytes.size(), root);
+    channel_->broadcast(detail::Call("broadcast", subject.data()), bytes, root);
+  }
+
+  /// The same for a contiguous container of plain values.
+  template <class Values>
+    requires std::is_trivially_copyable_v<typename Values::value_type>
+  void broadcast(Values& values, int root = 0) {
+    broadcast(std::span<std::byte>(std::as_writable_bytes(std::span(values))), root);
+  }
+
+  /// Local. The longest that this rank waits for another before the group fails: 10 minutes unless
+  /// set. Throws UsageError unless positive.
+  void set_timeout(std::chrono::duration<double> timeout) {
+    detail::require_positive("the timeout in seconds", timeout.count());
+    // A deadline any further off would overflow the clock.
+    const std::chrono::duration<double> century = std::chrono::years(100);
+    channel_->set_timeout(
+        std::chrono::ceil<detail::Channel::Clock::duration>(std::min(timeout, century)));
+  }
+
+  /// For the library.
+  [[nodiscard]] const std::shared_ptr<detail::Channel>& channel() const { return channel_; }
+
+ private:
+  std::shared_ptr<detail::Channel> channel_;
+  std::vector<double> terms_;
+};
+
+}  // namespace shardopt

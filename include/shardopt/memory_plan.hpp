@@ -1,0 +1,69 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardopt {
+
+/// Bytes in one kind of memory, on one rank.
+struct MemoryUse {
+  /// In the compute type, frozen ones included.
+  std::int64_t weights = 0;
+  /// The fp32 sums, and at stages 0 and 1 the whole gradients too.
+  std::int64_t gradients = 0;
+  std::int64_t master = 0;
+  std::int64_t moments = 0;
+  /// Lease buffers, staging for transfers, and the kernels' tables.
+  std::int64_t buffers = 0;
+
+  [[nodiscard]] std::int64_t state() const { return weights + gradients + master + moments; }
+  [[nodiscard]] std::int64_t total() const { return state() + buffers; }
+  bool operator==(const MemoryUse&) const = default;
+};
+
+/// What an optimizer allocates on each rank. The trainer's activations are not in it.
+/// On the CPU device, `host` is what the offload policy moves and `device` is the rest.
+struct MemoryPlan {
+  MemoryUse device{};
+  MemoryUse host{};
+  /// Says where buffers eat a stage's saving, and names the unit to split.
+  std::vector<std::string> notes{};
+
+  [[nodiscard]] std::int64_t device_bytes() const { return device.total(); }
+  [[nodiscard]] std::int64_t host_bytes() const { return host.total(); }
+  bool operator==(const MemoryPlan&) const = default;
+};
+
+/// As in "1.50 GiB".
+inline std::string format_bytes(std::int64_t bytes) {
+  if (bytes < 1024) return fmt::format("{} B", bytes);
+  constexpr std::array<std::string_view, 5> units = {"KiB", "MiB", "GiB", "TiB", "PiB"};
+  double amount = static_cast<double>(bytes) / 1024;
+  std::size_t unit = 0;
+  for (; amount >= 1024 && unit + 1 < units.size(); ++unit) amount /= 1024;
+  return fmt::format("{:.2f} {}", amount, units[unit]);
+}
+
+/// A table for the terminal, followed by the notes.
+inline std::string to_string(const MemoryPlan& plan) {
+  std::string text = fmt::format("{:<10}{:>13}{:>13}\n", "per rank", "device", "host");
+  const auto row = [&](std::string_view item, std::int64_t device, std::int64_t host) {
+    text += fmt::format("{:<10}{:>13}{:>13}\n", item, format_bytes(device), format_bytes(host));
+  };
+  row("weights", plan.device.weights, plan.host.weights);
+  row("gradients", plan.device.gradients, plan.host.gradients);
+  row("master", plan.device.master, plan.host.master);
+  row("moments", plan.device.moments, plan.host.moments);
+  row("buffers", plan.device.buffers, plan.host.buffers);
+  row("total", plan.device_bytes(), plan.host_bytes());
+  for (const std::string& note : plan.notes) text += fmt::format("note: {}\n", note);
+  return text;
+}
+
+}  // namespace shardopt

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "shardopt/device.hpp"
+#include "shardopt/schedule.hpp"
+
+namespace shardopt {
+
+/// The defaults are those of `torch.optim.AdamW`.
+struct AdamOptions {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0.01;
+  /// True shrinks the weight (AdamW). False adds the decay to the gradient (L2, Adam).
+  bool decoupled = true;
+  bool bias_correction = true;
+};
+
+/// For Fp16; the other precisions do not scale. The defaults are DeepSpeed's.
+struct LossScaleOptions {
+  double initial = 65536;
+  /// False keeps the scale at `initial`.
+  bool dynamic = true;
+  /// The clean steps between two doublings.
+  std::int64_t window = 1000;
+  /// The overflows that it takes to halve the scale after a doubling.
+  int hysteresis = 2;
+  /// True counts only overflows in a row towards `hysteresis`.
+  bool consecutive_hysteresis = false;
+  /// An overflow that would halve the scale from here is a DivergenceError.
+  double minimum = 1;
+};
+
+enum class Reduction : std::uint8_t {
+  /// Sums in fp32 and in a fixed order: the same bits on every transport.
+  exact,
+  /// Leaves the sum to the transport's own reduce-scatter where it has one, else as `exact`.
+  native,
+};
+
+/// All ranks pass the same options, but for `device`, `threads` and the memory limits.
+struct Options {
+  AdamOptions adam{};
+  /// Clips the L2 norm over all parameters and ranks. 0 turns clipping off.
+  double max_grad_norm = 0;
+  /// The micro-batches per step and rank. It divides the sum, and limits nothing.
+  int accumulation_steps = 1;
+  Schedule schedule{};
+  LossScaleOptions loss_scale{};
+  /// This many skipped steps in a row are a DivergenceError.
+  int max_consecutive_skips = 100;
+
+  Device device{};
+  /// CPU threads for this rank's kernels, its own included. 0 shares the cores among the ranks.
+  int threads = 0;
+  Reduction reduction = Reduction::exact;
+
+  /// How many units may hold a lease buffer at once. Sets the size of the buffer pools.
+  int max_open_leases = 3;
+  /// Fills the buffers that a closed lease gives back with NaN, so that a view kept too long
+  /// shows. For debugging: closing a lease then waits for the other ranks.
+  bool poison_leases = false;
+
+  /// Bytes per rank. A plan above a limit is a MemoryError, before anything is allocated.
+  std::optional<std::int64_t> device_memory_limit{};
+  std::optional<std::int64_t> host_memory_limit{};
+};
+
+}  // namespace shardopt

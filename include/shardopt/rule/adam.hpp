@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <string_view>
+
+#include "shardopt/detail/kernels/exact_float.hpp"
+#include "shardopt/detail/portability.hpp"
+#include "shardopt/options.hpp"
+#include "shardopt/rule/rule.hpp"
+
+namespace shardopt {
+
+/// Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019), as PyTorch computes them.
+struct Adam {
+  static constexpr std::string_view name = "Adam";
+  static constexpr std::array<std::string_view, 2> moments = {"exp_avg", "exp_avg_sq"};
+
+  struct Coefficients {
+    float l2_decay;
+    float shrink;
+    float beta1;
+    float one_minus_beta1;
+    float beta2;
+    float one_minus_beta2;
+    float step_size;
+    float root_correction;
+    float eps;
+  };
+
+  static Coefficients coefficients(const AdamOptions& adam, const ParamStep& step) {
+    const auto correction = [&](double beta) {
+      return adam.bias_correction ? 1 - std::pow(beta, static_cast<double>(step.count)) : 1.0;
+    };
+    const double decay = detail::opaque(step.lr * step.weight_decay);
+    return {.l2_decay = static_cast<float>(adam.decoupled ? 0 : step.weight_decay),
+            .shrink = static_cast<float>(adam.decoupled ? 1 - decay : 1),
+            .beta1 = static_cast<float>(adam.beta1),
+            .one_minus_beta1 = static_cast<float>(1 - adam.beta1),
+            .beta2 = static_cast<float>(adam.beta2),
+            .one_minus_beta2 = static_cast<float>(1 - adam.beta2),
+            .step_size = static_cast<float>(step.lr / correction(adam.beta1)),
+            .root_correction = static_cast<float>(1 / std::sqrt(correction(adam.beta2))),
+            .eps = static_cast<float>(adam.eps)};
+  }
+
+  template <class Number>
+  SHARDOPT_KERNEL_INLINE static void update(const Coefficients& c, const Number& gradient,
+                                            Number& weight, Number* moment) {
+    Number& m = moment[0];
+    Number& v = moment[1];
+    const Number g = gradient + Number(c.l2_decay) * weight;
+    m = Number(c.beta1) * m + Number(c.one_minus_beta1) * g;
+    v = Number(c.beta2) * v + Number(c.one_minus_beta2) * g * g;
+    const Number denominator = sqrt(v) * Number(c.root_correction) + Number(c.eps);
+    weight = Number(c.shrink) * weight - Number(c.step_size) * (m / denominator);
+  }
+};
+
+static_assert(RulePolicy<Adam>);
+
+}  // namespace shardopt

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <string_view>
+#include <type_traits>
+
+#include "shardopt/detail/kernels/exact_float.hpp"
+#include "shardopt/detail/kernels/jobs.hpp"
+#include "shardopt/detail/portability.hpp"
+#include "shardopt/options.hpp"
+
+namespace shardopt {
+
+/// One parameter's next update.
+struct ParamStep {
+  /// The step's rate times the parameter's `lr_scale`.
+  double lr = 0;
+  double weight_decay = 0;
+  /// 1 for the parameter's first update. Steps in which it had no gradient do not count.
+  std::int64_t count = 0;
+
+  bool operator==(const ParamStep&) const = default;
+};
+
+/// An update rule holds arithmetic only. The optimizer owns, shards and offloads its state.
+/// - `name` identifies it, and `moments` names its fp32 values per element (up to 4, from 0).
+/// - `coefficients()` runs on the host, once per step and parameter.
+/// - `update()` runs per element. Its number type stands for a float or a SIMD vector, and has
+///   `+ - * /`, `sqrt` and an explicit constructor from float.
+template <class R>
+concept RulePolicy =
+    std::is_trivially_copyable_v<typename R::Coefficients> &&
+    R::moments.size() <= detail::max_moments &&
+    requires(const R rule, const typename R::Coefficients coefficients, detail::ExactFloat number) {
+      { R::name } -> std::convertible_to<std::string_view>;
+      { R::moments[0] } -> std::convertible_to<std::string_view>;
+      { rule.coefficients(AdamOptions{}, ParamStep{}) } -> std::same_as<typename R::Coefficients>;
+      R::update(coefficients, number, number, &number);
+    };
+
+}  // namespace shardopt

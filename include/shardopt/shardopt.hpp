@@ -1,0 +1,11 @@
+#pragma once
+
+// The core of shardopt. It needs only fmt.
+
+// IWYU pragma: begin_exports
+#include "shardopt/deepspeed_schedule.hpp"
+#include "shardopt/error.hpp"
+#include "shardopt/optimizer.hpp"
+#include "shardopt/run_ranks.hpp"
+#include "shardopt/schedule.hpp"
+// IWYU pragma: end_exports

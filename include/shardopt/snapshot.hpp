@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "shardopt/detail/backend.hpp"
+#include "shardopt/detail/require.hpp"
+#include "shardopt/model.hpp"
+#include "shardopt/numbers.hpp"
+#include "shardopt/tensor_view.hpp"
+
+namespace shardopt {
+
+struct SnapshotOptions {
+  /// The rank that gets the copy.
+  int root = 0;
+};
+
+namespace detail {
+
+struct WholeCopy {
+  Model model;
+  Device device;
+  int root = 0;
+  /// Null on the other ranks.
+  Allocation memory{};
+  /// In bytes, by parameter.
+  std::vector<std::int64_t> offsets{};
+};
+
+}  // namespace detail
+
+/// A whole copy of the weights on one rank's device, which that rank can read alone, to sample or
+/// evaluate. It owns its memory, which is not in the plan, and training does not change it.
+template <Element T>
+class Snapshot {
+ public:
+  explicit Snapshot(detail::WholeCopy copy) : copy_(std::move(copy)) {}
+
+  /// True on the root, false on the other ranks.
+  explicit operator bool() const { return copy_.memory != nullptr; }
+
+  /// Valid while the snapshot lives. Throws UsageError on any rank but the root.
+  [[nodiscard]] TensorView<const T> weight(ParamId param) const& {
+    if (!*this) detail::fail("only rank {} holds this snapshot's weights", copy_.root);
+    const std::byte* data = copy_.memory.get() + copy_.offsets[copy_.model.index_of(param)];
+    return {reinterpret_cast<const T*>(data), copy_.model.shape(param), copy_.device};
+  }
+  /// The view would outlive a temporary snapshot. Give the snapshot a name.
+  TensorView<const T> weight(ParamId param) const&& = delete;
+
+ private:
+  detail::WholeCopy copy_;
+};
+
+}  // namespace shardopt

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace shardopt {
+
+struct StepOptions {
+  /// This rank's share of the batch, such as its tokens. The summed gradient is then divided by the
+  /// sum of the ranks' weights, not by ranks x accumulation steps. All ranks give one, or none.
+  std::optional<double> weight{};
+  /// Replaces the scheduled rate for this step. The same on all ranks.
+  std::optional<double> lr{};
+  /// Skips the step if the norm is above this, and leaves the loss scale alone. The same on all
+  /// ranks.
+  std::optional<double> skip_above_norm{};
+};
+
+enum class SkipReason : std::uint8_t { none, non_finite, norm_too_large, zero_weight };
+
+/// The same on all ranks.
+struct StepResult {
+  /// False if the step was skipped: its gradients were dropped, and no weight or moment changed.
+  bool applied = false;
+  /// After averaging and unscaling, before clipping. Infinite if a gradient was not finite.
+  double grad_norm = 0;
+  /// The rate that this step used, or would have used.
+  double lr = 0;
+  /// The scale that this step's gradients carried. `Optimizer::loss_scale()` has the next one.
+  double loss_scale = 1;
+  /// The steps applied so far, this one included.
+  std::int64_t step = 0;
+  SkipReason skip_reason = SkipReason::none;
+};
+
+}  // namespace shardopt

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "shardopt/device.hpp"
+
+namespace shardopt {
+
+enum class TransportKind : std::uint8_t {
+  /// Ranks are threads of one process, and read each other's buffers.
+  threads,
+};
+
+/// What a memory plan must know of the machines. Planning touches none of them.
+struct Topology {
+  /// Default: the kind of `Options::device`.
+  std::optional<DeviceKind> device{};
+  TransportKind transport = TransportKind::threads;
+  /// 0 puts all ranks on one machine.
+  int ranks_per_machine = 0;
+};
+
+}  // namespace shardopt

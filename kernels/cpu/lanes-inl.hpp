@@ -1,0 +1,101 @@
+// Vectors of floats, and their conversions from and to the element types.
+// Highway includes this file once per instruction set, hence the toggling guard.
+#if defined(SHARDOPT_LANES_INL_HPP) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARDOPT_LANES_INL_HPP
+#undef SHARDOPT_LANES_INL_HPP
+#else
+#define SHARDOPT_LANES_INL_HPP
+#endif
+
+#include <hwy/highway.h>
+
+#include <cstdint>
+
+#include "shardopt/numbers.hpp"
+
+// Below AVX2 and NEON, Highway's fp16 conversions are not exact. Those targets, and the ones whose
+// vectors cannot be members of a struct, run the portable kernels.
+#undef SHARDOPT_SIMD
+#if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) || (HWY_ARCH_ARM_A64 && HWY_TARGET == HWY_NEON)
+#define SHARDOPT_SIMD
+
+HWY_BEFORE_NAMESPACE();
+namespace shardopt::detail::tuned::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::ScalableTag<float>;
+using Words = hn::Rebind<std::uint32_t, Floats>;
+using Halves = hn::Rebind<std::uint16_t, Floats>;
+using Vector = hn::Vec<Floats>;
+inline constexpr auto width = static_cast<std::int32_t>(hn::MaxLanes(Floats()));
+
+/// The number type of update rules. MulAdd is never used: it is fused on some targets only.
+struct Lanes {
+  Lanes() = default;
+  explicit Lanes(Vector lanes) : vector(lanes) {}
+  explicit Lanes(float value) : vector(hn::Set(Floats(), value)) {}
+
+  Vector vector;
+};
+
+inline Lanes operator+(const Lanes& a, const Lanes& b) { return Lanes(hn::Add(a.vector, b.vector)); }
+inline Lanes operator-(const Lanes& a, const Lanes& b) { return Lanes(hn::Sub(a.vector, b.vector)); }
+inline Lanes operator*(const Lanes& a, const Lanes& b) { return Lanes(hn::Mul(a.vector, b.vector)); }
+inline Lanes operator/(const Lanes& a, const Lanes& b) { return Lanes(hn::Div(a.vector, b.vector)); }
+inline Lanes sqrt(const Lanes& a) { return Lanes(hn::Sqrt(a.vector)); }
+
+HWY_INLINE Vector load(const float* from) { return hn::LoadU(Floats(), from); }
+
+HWY_INLINE Vector load(const bfloat16* from) {
+  const auto words = hn::PromoteTo(Words(), hn::LoadU(Halves(), &from->bits));
+  return hn::BitCast(Floats(), hn::ShiftLeft<16>(words));
+}
+
+HWY_INLINE Vector load(const float16* from) {
+  const hn::Rebind<hwy::float16_t, Floats> halves;
+  return hn::PromoteTo(Floats(), hn::BitCast(halves, hn::LoadU(Halves(), &from->bits)));
+}
+
+/// Rounds with integer operations: Highway's own conversion truncates, and loses NaNs.
+HWY_INLINE hn::Vec<Halves> narrow(Vector values, bfloat16 /*type*/) {
+  const Words words;
+  const auto bits = hn::BitCast(words, values);
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
+  const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, hn::Set(words, 0x7FFF)), odd));
+  const auto result =
+      hn::IfThenElse(hn::RebindMask(words, hn::IsNaN(values)), hn::Set(words, 0x7FFF), rounded);
+  return hn::DemoteTo(Halves(), hn::BitCast(hn::RebindToSigned<Words>(), result));
+}
+
+HWY_INLINE hn::Vec<Halves> narrow(Vector values, float16 /*type*/) {
+  const Vector nan = hn::BitCast(Floats(), hn::Set(Words(), 0x7FFF'FFFF));
+  const Vector canonical = hn::IfThenElse(hn::IsNaN(values), nan, values);
+  return hn::BitCast(Halves(), hn::DemoteTo(hn::Rebind<hwy::float16_t, Floats>(), canonical));
+}
+
+/// A streaming store needs an aligned address. It bypasses the cache, and so saves reading a line
+/// that is about to be overwritten.
+template <bool streaming = false, class T>
+HWY_INLINE void store(Vector values, T* to) {
+  const auto put = [](auto vector, auto tag, auto* address) HWY_ATTR {
+    streaming ? hn::Stream(vector, tag, address) : hn::StoreU(vector, tag, address);
+  };
+  if constexpr (std::same_as<T, float>) {
+    put(values, Floats(), to);
+  } else {
+    put(narrow(values, T()), Halves(), &to->bits);
+  }
+}
+
+/// Whether an output of this job is worth writing past the cache.
+inline bool should_stream(const void* output, std::int64_t job_tiles) {
+  constexpr std::int64_t tiles_that_fit_in_cache = 32;
+  return job_tiles > tiles_that_fit_in_cache && reinterpret_cast<std::uintptr_t>(output) % 64 == 0;
+}
+
+}  // namespace shardopt::detail::tuned::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
+#endif

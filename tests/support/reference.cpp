@@ -1,0 +1,228 @@
+#include "support/reference.hpp"
+
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <set>
+
+namespace test {
+namespace {
+
+using Doubles = std::vector<double>;
+
+class Reference {
+ public:
+  Reference(const Script& script, int ranks, const Policies& policies)
+      : script_(script),
+        options_(script.options),
+        ranks_(ranks),
+        type_(policies.precision),
+        rounds_sums_(policies.stage < 2 && options_.accumulation_steps == 1),
+        scale_(type_ == so::DType::fp16 ? options_.loss_scale.initial : 1),
+        hysteresis_(options_.loss_scale.hysteresis) {
+    for (const so::ParamId id : script.model.params()) {
+      const Values initial = script.initial(id);
+      Param& param = params_.emplace_back(Param{id, Doubles(initial.begin(), initial.end())});
+      param.m = param.v = Doubles(initial.size());
+      if (!script.model.options(id).frozen) continue;
+      for (double& weight : param.weight) weight = rounded(static_cast<float>(weight), type_);
+    }
+  }
+
+  Outcome play() {
+    for (std::size_t step = 0; step < script_.steps.size(); ++step) {
+      for (Param& param : params_) param.by_rank.clear();
+      for (const Action& action : script_.steps[step].actions) act(step, action);
+      if (!script_.steps[step].discarded) take_step(step);
+    }
+    for (const Param& param : params_) outcome_.masters.push_back(floats(param.weight));
+    return outcome_;
+  }
+
+ private:
+  struct Param {
+    so::ParamId id;
+    Doubles weight;
+    Doubles m{};
+    Doubles v{};
+    std::map<int, Doubles> by_rank{};
+    int t = 0;
+  };
+
+  static Values floats(const Doubles& values) {
+    Values result;
+    for (const double value : values) result.push_back(static_cast<float>(value));
+    return result;
+  }
+
+  void act(std::size_t step, const Action& action) {
+    if (action.kind == Action::Kind::close) return;
+    for (const so::ParamId id : script_.model.params(action.unit)) {
+      Param& param = params_[id.index()];
+      outcome_.leased.push_back(floats(param.weight));
+      for (int rank = 0; action.kind == Action::Kind::backward && rank < ranks_; ++rank) {
+        const auto gradient = script_.gradient(step, action.lease, rank, ranks_, id, scale_);
+        if (gradient) add(param.by_rank[rank], *gradient);
+      }
+    }
+  }
+
+  void add(Doubles& sum, const Values& gradient) const {
+    sum.resize(gradient.size());
+    for (std::size_t i = 0; i < sum.size(); ++i) {
+      sum[i] += rounded(gradient[i], type_);
+      if (rounds_sums_) sum[i] = rounded(static_cast<float>(sum[i]), type_);
+    }
+  }
+
+  static double total(const Param& param, std::size_t i) {
+    double sum = 0;
+    for (const auto& [rank, gradient] : param.by_rank) sum += gradient[i];
+    return sum;
+  }
+
+  void take_step(std::size_t step) {
+    double divisor = 0;
+    for (int rank = 0; rank < ranks_; ++rank) {
+      divisor += scale_ * (script_.steps[step].weighted ? Script::weight(step, rank)
+                                                        : options_.accumulation_steps);
+    }
+    double squares = 0;
+    for (const Param& param : params_) {
+      for (std::size_t i = 0; i < param.weight.size(); ++i) squares += std::pow(total(param, i), 2);
+    }
+    const double norm = std::sqrt(squares) / divisor;
+    const bool finite = std::isfinite(norm);
+    const double lr = options_.schedule(applied_, options_.adam.lr);
+    if (finite) {
+      const double limit = options_.max_grad_norm;
+      const double clip = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1;
+      for (Param& param : params_) {
+        if (!param.by_rank.empty()) adam(param, clip / divisor, lr);
+      }
+      ++applied_;
+    }
+    outcome_.results.push_back({finite, norm, lr, scale_, applied_});
+    if (type_ == so::DType::fp16) rescale(!finite);
+  }
+
+  void adam(Param& param, double factor, double step_lr) const {
+    const so::AdamOptions& a = options_.adam;
+    const so::ParamOptions& own = script_.model.options(param.id);
+    const double lr = step_lr * own.lr_scale;
+    const double decay = own.weight_decay.value_or(a.weight_decay);
+    ++param.t;
+    const double first = a.bias_correction ? 1 - std::pow(a.beta1, param.t) : 1;
+    const double second = a.bias_correction ? 1 - std::pow(a.beta2, param.t) : 1;
+    for (std::size_t i = 0; i < param.weight.size(); ++i) {
+      double& p = param.weight[i];
+      const double g = (total(param, i) * factor) + (a.decoupled ? 0 : decay * p);
+      if (a.decoupled) p *= 1 - (lr * decay);
+      param.m[i] = (a.beta1 * param.m[i]) + ((1 - a.beta1) * g);
+      param.v[i] = (a.beta2 * param.v[i]) + ((1 - a.beta2) * g * g);
+      p -= lr * (param.m[i] / first) / (std::sqrt(param.v[i] / second) + a.eps);
+    }
+  }
+
+  void rescale(bool overflow) {
+    const so::LossScaleOptions& options = options_.loss_scale;
+    const std::int64_t quiet = attempt_ - last_overflow_ - 1;
+    if (overflow) {
+      hysteresis_ == 1 ? void(scale_ /= 2) : void(--hysteresis_);
+      last_overflow_ = attempt_;
+    } else if (quiet > 0 && quiet % options.window == 0) {
+      scale_ *= 2;
+      hysteresis_ = options.hysteresis;
+    }
+    ++attempt_;
+  }
+
+  const Script& script_;
+  const so::Options& options_;
+  int ranks_;
+  so::DType type_;
+  bool rounds_sums_;
+  double scale_;
+  int hysteresis_;
+  std::int64_t attempt_ = 0;
+  std::int64_t last_overflow_ = -1;
+  std::int64_t applied_ = 0;
+  std::vector<Param> params_;
+  Outcome outcome_;
+};
+
+/// The largest error, as a share of what `absolute + relative * |expected|` allows.
+double worst_error(const std::vector<Values>& actual, const std::vector<Values>& expected,
+                   double absolute, double relative) {
+  REQUIRE(actual.size() == expected.size());
+  double worst = 0;
+  for (std::size_t tensor = 0; tensor < actual.size(); ++tensor) {
+    if (actual[tensor].size() != expected[tensor].size()) return HUGE_VAL;
+    for (std::size_t i = 0; i < actual[tensor].size(); ++i) {
+      const double wanted = expected[tensor][i];
+      const double error = std::abs(actual[tensor][i] - wanted);
+      if (std::isnan(error)) return HUGE_VAL;
+      worst = std::max(worst, error / (absolute + (relative * std::abs(wanted))));
+    }
+  }
+  return worst;
+}
+
+bool has_repeated_contributions(const Script& script) {
+  for (const ScriptStep& step : script.steps) {
+    std::set<so::UnitId> seen;
+    for (const Action& action : step.actions) {
+      if (action.kind == Action::Kind::backward && !seen.insert(action.unit).second) return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+Outcome reference(const Script& script, int ranks, const Policies& policies) {
+  return Reference(script, ranks, policies).play();
+}
+
+void check_close(const Outcome& actual, const Outcome& expected, so::DType precision) {
+  // A step moves a weight by about 0.01, and fp32 sums are off by 1e-7, amplified by lr / eps = 50.
+  constexpr double absolute = 1e-5;
+  const double half_ulp = precision == so::DType::fp32   ? 0
+                          : precision == so::DType::fp16 ? 0x1p-11
+                                                         : 0x1p-8;
+  CHECK(worst_error(actual.masters, expected.masters, absolute, 0) <= 1);
+  CHECK(worst_error(actual.leased, expected.leased, absolute, half_ulp) <= 1);
+  REQUIRE(actual.results.size() == expected.results.size());
+  for (std::size_t i = 0; i < actual.results.size(); ++i) {
+    const so::StepResult& got = actual.results[i];
+    const so::StepResult& wanted = expected.results[i];
+    CHECK(got.applied == wanted.applied);
+    CHECK(got.step == wanted.step);
+    CHECK(got.lr == wanted.lr);
+    CHECK(got.loss_scale == wanted.loss_scale);
+    if (wanted.applied) CHECK(got.grad_norm == doctest::Approx(wanted.grad_norm).epsilon(1e-6));
+  }
+}
+
+void check_conformance(const Script& script, int ranks, const std::vector<Policies>& policies,
+                       const std::vector<Machine>& machines) {
+  const bool stages_differ = has_repeated_contributions(script);
+  std::map<bool, Outcome> first_of_family;
+  for (const Policies& chosen : policies) {
+    for (const Machine& machine : machines) {
+      INFO(to_string(chosen), " on ", ranks, " ranks of ", machine.name, ", seed ", script.seed);
+      const Outcome outcome = play(script, ranks, chosen, machine);
+      const auto [first, is_first] =
+          first_of_family.try_emplace(stages_differ && chosen.stage < 2, outcome);
+      if (is_first) {
+        check_close(outcome, reference(script, ranks, chosen), chosen.precision);
+      } else {
+        check_same_bits(outcome, first->second);
+      }
+    }
+  }
+}
+
+}  // namespace test

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "support/script.hpp"
+
+namespace test {
+
+/// Plays a script on one unsharded copy, in double, from the textbook formulas. It shares no code
+/// with the optimizer. Of the policies it uses the precision, and the one documented rounding of
+/// stages 0 and 1.
+Outcome reference(const Script& script, int ranks, const Policies& policies);
+
+/// Within fp32 rounding of the reference.
+void check_close(const Outcome& actual, const Outcome& expected, so::DType precision);
+
+/// Plays `script` with each of `policies` (of one precision) on each machine. All must be close to
+/// the reference, and the same in every bit wherever the library promises that.
+void check_conformance(const Script& script, int ranks, const std::vector<Policies>& policies,
+                       const std::vector<Machine>& machines);
+
+}  // namespace test

@@ -1,0 +1,83 @@
+#pragma once
+
+// A training run written down as data, so that the library and the reference can both play it.
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "support/any_optimizer.hpp"
+
+namespace test {
+
+/// Opens a lease and reads all its weights, or closes one. A backward lease writes its gradients
+/// just before it closes.
+struct Action {
+  enum class Kind : std::uint8_t { forward, backward, close };
+
+  Kind kind;
+  /// Tells the leases of a step apart.
+  int lease;
+  so::UnitId unit{};
+  bool last = false;
+};
+
+struct ScriptStep {
+  std::vector<Action> actions{};
+  /// Ranks pass different weights to `step`.
+  bool weighted = false;
+  /// The last rank's gradients hold an infinity.
+  bool overflows = false;
+  bool discarded = false;
+};
+
+struct Script {
+  so::Model model{};
+  so::Options options{};
+  std::vector<ScriptStep> steps{};
+  std::uint64_t seed = 0;
+  /// Ranks sleep at random, so that they meet in different orders.
+  bool delays = false;
+
+  [[nodiscard]] Values initial(so::ParamId param) const;
+  /// Nothing if the rank does not ask for this gradient, as is so for some in every step.
+  [[nodiscard]] std::optional<Values> gradient(std::size_t step, int lease, int rank, int ranks,
+                                               so::ParamId param, double loss_scale) const;
+  [[nodiscard]] static double weight(std::size_t step, int rank);
+};
+
+struct Outcome {
+  std::vector<so::StepResult> results;
+  /// What the leases showed, in the order of the reads.
+  std::vector<Values> leased;
+  /// By parameter.
+  std::vector<Values> masters;
+};
+
+/// Plays the script through the library, and checks that all ranks end with the same outcome.
+Outcome play(const Script& script, int ranks, const Policies& policies, const Machine& machine);
+
+void check_same_bits(const Outcome& actual, const Outcome& expected);
+
+/// Forward and backward over tensors of awkward sizes, frozen, empty and with their own settings.
+/// With `micro_batches` above 1, a unit also gets several contributions per step.
+Script standard_script(int micro_batches, int steps);
+
+/// Random shapes, options and call orders. With `single_contributions`, at most one per unit and step.
+Script random_script(std::uint64_t seed, bool single_contributions);
+
+/// Well-mixed bits that depend on all the arguments.
+template <class... Ints>
+std::uint64_t mix(Ints... parts) {
+  std::uint64_t state = 0;
+  for (const std::uint64_t part : {static_cast<std::uint64_t>(parts)...}) {
+    state = (state ^ part ^ (state >> 29U)) * 0x9E37'79B9'7F4A'7C15U + 0x632B'E59B'D9B4'E019U;
+    state ^= state >> 32U;
+  }
+  return state;
+}
+
+/// Between -1 and 1, with a full mantissa.
+Values noise(std::uint64_t seed, std::int64_t count);
+
+}  // namespace test

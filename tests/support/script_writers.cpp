@@ -1,0 +1,138 @@
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "support/script.hpp"
+
+namespace test {
+namespace {
+
+using Kind = Action::Kind;
+
+so::Options base_options() {
+  so::Options options;
+  // A large eps keeps the update well conditioned, so the reference can be held to a tight bound.
+  options.adam = {.lr = 0.05, .eps = 1e-3, .weight_decay = 0.1};
+  options.max_grad_norm = 5;
+  options.schedule = [](std::int64_t step, double lr) { return lr / static_cast<double>(step + 1); };
+  options.loss_scale = {.initial = 64, .window = 2, .hysteresis = 1};
+  return options;
+}
+
+class Dice {
+ public:
+  explicit Dice(std::uint64_t seed) : seed_(seed) {}
+  std::size_t below(std::size_t limit) { return mix(seed_, ++rolls_) % limit; }
+  bool one_in(std::size_t count) { return below(count) == 0; }
+
+ private:
+  std::uint64_t seed_;
+  std::uint64_t rolls_ = 0;
+};
+
+so::Model random_model(Dice& dice) {
+  constexpr std::array<std::size_t, 6> size_limits = {1, 4, 300, 300, 2000, 20000};
+  so::Model model;
+  for (std::size_t unit = 1 + dice.below(6); unit > 0; --unit) model.add_unit(fmt::format("unit{}", unit));
+  for (std::size_t param = 1 + dice.below(14); param > 0; --param) {
+    const so::UnitId unit = model.units()[dice.below(model.units().size())];
+    const std::size_t size = dice.below(size_limits.at(dice.below(size_limits.size())));
+    model.add_param(unit, fmt::format("param{}", param), {size},
+                    {.weight_decay = dice.one_in(3) ? std::optional(0.0) : std::nullopt,
+                     .lr_scale = dice.one_in(3) ? 0.5 : 1,
+                     .frozen = dice.one_in(4)});
+  }
+  return model;
+}
+
+/// Leases open and close in any order, nested or not.
+ScriptStep random_step(Dice& dice, const Script& script, bool single_contributions) {
+  ScriptStep step{.weighted = dice.one_in(3), .overflows = dice.one_in(8), .discarded = dice.one_in(10)};
+  std::vector<Action> open;
+  std::set<so::UnitId> finished;
+  const auto close_one = [&] {
+    const auto closing = open.begin() + static_cast<std::ptrdiff_t>(dice.below(open.size()));
+    step.actions.push_back({Kind::close, closing->lease});
+    open.erase(closing);
+  };
+  const int leases = static_cast<int>(dice.below(16));
+  for (int lease = 0; lease < leases; ++lease) {
+    while (std::ssize(open) == script.options.max_open_leases || (!open.empty() && dice.one_in(2))) {
+      close_one();
+    }
+    const so::UnitId unit = script.model.units()[dice.below(script.model.units().size())];
+    const bool taken = finished.contains(unit) || std::ranges::any_of(open, [&](const Action& a) {
+                         return a.unit == unit && a.kind == Kind::backward;
+                       });
+    const bool backward = !taken && !dice.one_in(3);
+    const bool last = backward && dice.one_in(4);
+    if (last || (backward && single_contributions)) finished.insert(unit);
+    open.push_back({backward ? Kind::backward : Kind::forward, lease, unit, last});
+    step.actions.push_back(open.back());
+  }
+  while (!open.empty()) close_one();
+  return step;
+}
+
+so::Model standard_model() {
+  so::Model model;
+  model.add_param(model.add_unit("embedding"), "embedding", {131, 141});
+  model.add_param(model.add_unit("encoder"), "encoder", {40, 33}, {.frozen = true});
+  model.add_unit("nothing");
+  for (int layer = 0; layer < 4; ++layer) {
+    const so::UnitId unit = model.add_unit(fmt::format("block{}", layer));
+    const auto name = [&](const char* part) { return fmt::format("block{}.{}", layer, part); };
+    model.add_param(unit, name("weight"), {30 + layer, 29});
+    model.add_param(unit, name("base"), {300}, {.frozen = true});
+    model.add_param(unit, name("bias"), {256}, {.weight_decay = 0.0});
+    model.add_param(unit, name("empty"), {0, 3});
+    model.add_param(unit, name("scalar"), {}, {.lr_scale = 0.25});
+  }
+  return model;
+}
+
+}  // namespace
+
+Script standard_script(int micro_batches, int steps) {
+  Script script{standard_model(), base_options()};
+  script.options.accumulation_steps = micro_batches;
+  const std::vector<so::UnitId>& units = script.model.units();
+  for (int index = 0; index < steps; ++index) {
+    ScriptStep step{.weighted = index % 5 == 1, .overflows = index % 5 == 3};
+    int leases = 0;
+    const auto open = [&](Kind kind, so::UnitId unit) {
+      step.actions.push_back({kind, leases, unit});
+      return leases++;
+    };
+    const auto close = [&](int lease) { step.actions.push_back({Kind::close, lease}); };
+    for (int micro = 0; micro < micro_batches; ++micro) {
+      const int tied = open(Kind::backward, units.front());
+      for (std::size_t unit = 1; unit < units.size(); ++unit) close(open(Kind::forward, units[unit]));
+      for (std::size_t unit = units.size() - 1; unit > 0; --unit) {
+        const int backward = open(Kind::backward, units[unit]);
+        if (unit % 2 == 0) close(open(Kind::forward, units[unit]));  // Recomputation.
+        close(backward);
+      }
+      close(tied);
+    }
+    script.steps.push_back(step);
+  }
+  return script;
+}
+
+Script random_script(std::uint64_t seed, bool single_contributions) {
+  Dice dice(seed);
+  Script script{random_model(dice), base_options(), {}, seed, dice.one_in(3)};
+  script.options.accumulation_steps = static_cast<int>(1 + dice.below(3));
+  script.options.max_open_leases = static_cast<int>(1 + dice.below(4));
+  script.options.adam.decoupled = !dice.one_in(3);
+  script.options.adam.bias_correction = !dice.one_in(5);
+  script.options.poison_leases = dice.one_in(4);
+  if (dice.one_in(3)) script.options.max_grad_norm = 0;
+  for (int step = 0; step < 5; ++step) {
+    script.steps.push_back(random_step(dice, script, single_contributions));
+  }
+  return script;
+}
+
+}  // namespace test
