@@ -34,3 +34,30 @@ endfunction()
 
 shardopt_add_suite(core LIBRARIES shardopt::eigen hwy::hwy)
 target_precompile_headers(core_tests PRIVATE support/checks.hpp)
+shardopt_add_suite(heap)
+
+# The compiler as someone with no build system calls it.
+get_target_property(fmt_includes fmt::fmt INTERFACE_INCLUDE_DIRECTORIES)
+list(TRANSFORM fmt_includes PREPEND -I)
+set(bare_compiler ${CMAKE_CXX_COMPILER} -std=c++20 -I${PROJECT_SOURCE_DIR}/include ${fmt_includes})
+
+add_subdirectory(compile_fail)
+add_subdirectory(headers)
+
+shardopt_add_program(print_bits SOURCES flags/print_bits.cpp LIBRARIES shardopt::shardopt)
+target_compile_options(print_bits PRIVATE -O0)
+add_test(NAME flags.same_bits COMMAND_EXPAND_LISTS
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/flags/same_bits.sh $<TARGET_FILE:print_bits> ${bare_compiler})
+
+if(SHARDOPT_INSTALL)
+  add_test(NAME packaging.installed
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/packaging/installed.sh ${PROJECT_BINARY_DIR})
+endif()
+
+if(SHARDOPT_BUILD_EXAMPLES)
+  add_test(NAME examples.readme_snippet COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/examples/readme_snippet.sh)
+  foreach(check IN ITEMS learns gradients same_losses bad_input)
+    add_test(NAME examples.train_gpt.${check}
+      COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_gpt.sh $<TARGET_FILE:train_gpt> ${check})
+  endforeach()
+endif()

@@ -47,7 +47,8 @@ class Group {
       detail::fail("broadcast: root is {}, but the ranks are 0 to {}", root, size() - 1);
     }
     std::array<char, 64> subject{};
-    fmt::format_to_n(subject.data(), subject.size() - 1, "{} bytes from rank {}", bytes.size(), root);
+    fmt::format_to_n(subject.data(), subject.size() - 1, "{} bytes from rank {}", bytes.size(),
+                     root);
     channel_->broadcast(detail::Call("broadcast", subject.data()), bytes, root);
   }
 

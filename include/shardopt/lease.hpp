@@ -85,7 +85,8 @@ class Lease {
   }
 
   void close() noexcept {
-    if (source_) std::exchange(source_, {})->close(lease_, std::uncaught_exceptions() > exceptions_);
+    if (source_)
+      std::exchange(source_, {})->close(lease_, std::uncaught_exceptions() > exceptions_);
   }
 
   std::shared_ptr<LeaseSource> source_;

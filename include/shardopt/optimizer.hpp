@@ -143,7 +143,8 @@ class Optimizer {
   [[nodiscard]] std::vector<float> moment(ParamId param, std::string_view name) {
     const auto found = std::ranges::find(Rule::moments, name);
     if (found == Rule::moments.end()) detail::fail("{} has no moment '{}'", Rule::name, name);
-    return engine().tensors().moment(param, static_cast<std::size_t>(found - Rule::moments.begin()));
+    return engine().tensors().moment(param,
+                                     static_cast<std::size_t>(found - Rule::moments.begin()));
   }
 
   /// Collective. Gives one rank a whole copy of the weights. Throws MemoryError if it has no room.

@@ -23,7 +23,8 @@ namespace shardopt {
 /// runs on the calling thread. If a rank throws or returns early, the others get a GroupError from
 /// their current or next call, and `run_ranks` rethrows the first exception that left a rank.
 inline void run_ranks(int ranks, const std::function<void(Group&)>& body) {
-  if (ranks < 1) detail::fail("run_ranks: the number of ranks is {}, but must be at least 1", ranks);
+  if (ranks < 1)
+    detail::fail("run_ranks: the number of ranks is {}, but must be at least 1", ranks);
   const auto commons = std::make_shared<detail::ThreadCommons>(ranks);
   std::mutex mutex;
   std::exception_ptr first_cause;

@@ -39,10 +39,18 @@ struct Lanes {
   Vector vector;
 };
 
-inline Lanes operator+(const Lanes& a, const Lanes& b) { return Lanes(hn::Add(a.vector, b.vector)); }
-inline Lanes operator-(const Lanes& a, const Lanes& b) { return Lanes(hn::Sub(a.vector, b.vector)); }
-inline Lanes operator*(const Lanes& a, const Lanes& b) { return Lanes(hn::Mul(a.vector, b.vector)); }
-inline Lanes operator/(const Lanes& a, const Lanes& b) { return Lanes(hn::Div(a.vector, b.vector)); }
+inline Lanes operator+(const Lanes& a, const Lanes& b) {
+  return Lanes(hn::Add(a.vector, b.vector));
+}
+inline Lanes operator-(const Lanes& a, const Lanes& b) {
+  return Lanes(hn::Sub(a.vector, b.vector));
+}
+inline Lanes operator*(const Lanes& a, const Lanes& b) {
+  return Lanes(hn::Mul(a.vector, b.vector));
+}
+inline Lanes operator/(const Lanes& a, const Lanes& b) {
+  return Lanes(hn::Div(a.vector, b.vector));
+}
 inline Lanes sqrt(const Lanes& a) { return Lanes(hn::Sqrt(a.vector)); }
 
 HWY_INLINE Vector load(const float* from) { return hn::LoadU(Floats(), from); }

@@ -6,7 +6,8 @@ namespace test {
 namespace {
 
 std::vector<Machine> all_machines() {
-  return {cpu_machine(), deferred_machine(WorkOrder::lazy), deferred_machine(WorkOrder::newest_first)};
+  return {cpu_machine(), deferred_machine(WorkOrder::lazy),
+          deferred_machine(WorkOrder::newest_first)};
 }
 
 constexpr std::array precisions = {so::DType::fp32, so::DType::fp16, so::DType::bf16};
@@ -64,8 +65,8 @@ TEST_CASE("random models, options, world sizes and call orders conform") {
   const std::uint64_t seeds = full_run() ? 1000 : 60;
   for (std::uint64_t seed = 0; seed < seeds; ++seed) {
     const int ranks = static_cast<int>(1 + (mix(seed) % (seed % 10 == 0 ? 18 : 5)));
-    check_conformance(random_script(seed, seed % 2 == 0), ranks, all_policies(precisions.at(seed % 3)),
-                      all_machines());
+    check_conformance(random_script(seed, seed % 2 == 0), ranks,
+                      all_policies(precisions.at(seed % 3)), all_machines());
   }
 }
 

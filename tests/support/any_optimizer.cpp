@@ -69,7 +69,8 @@ void train(const Job& job, const so::Model& model,
            const std::function<void(AnyOptimizer&, so::Group&)>& body) {
   const auto devices = job.machine.devices(job.ranks);
   run_ranks(job.ranks, [&](so::Group& group) {
-    INFO(to_string(job.policies), " on ", job.machine.name, ", rank ", group.rank(), " of ", job.ranks);
+    INFO(to_string(job.policies), " on ", job.machine.name, ", rank ", group.rank(), " of ",
+         job.ranks);
     const auto& device = devices[static_cast<std::size_t>(group.rank())];
     body(*make_optimizer(job.policies, group, model, job.options, device), group);
   });

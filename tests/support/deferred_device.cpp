@@ -87,7 +87,9 @@ class DeferredBackend final : public Backend {
   }
 
   Event make_event() override { return std::make_shared<Mark>(); }
-  void record(const Event& event, Stream stream) override { queues_.record(mark(event), of(stream)); }
+  void record(const Event& event, Stream stream) override {
+    queues_.record(mark(event), of(stream));
+  }
   void wait(Stream stream, const Event& event) override { queues_.wait(of(stream), mark(event)); }
   void synchronize(const Event& event) override { queues_.run_until(mark(event)); }
 
@@ -113,9 +115,8 @@ class DeferredBackend final : public Backend {
   }
 
   void fill(void* target, std::byte value, std::int64_t bytes, Stream stream) override {
-    queues_.push(of(stream), [=, this, to = kernel_argument(target)] {
-      cpu_.fill(to, value, bytes, stream);
-    });
+    queues_.push(of(stream),
+                 [=, this, to = kernel_argument(target)] { cpu_.fill(to, value, bytes, stream); });
   }
 
   void add(const AddJob& given, Stream stream) override {
@@ -170,10 +171,10 @@ class DeferredBackend final : public Backend {
 };
 
 so::Device DeferredDevice::device() {
-  return {so::DeviceKind::cuda, index_, this,
-          [](const so::Device& device) -> std::unique_ptr<Backend> {
-            return std::make_unique<DeferredBackend>(*static_cast<DeferredDevice*>(device.stream()));
-          }};
+  return {
+      so::DeviceKind::cuda, index_, this, [](const so::Device& device) -> std::unique_ptr<Backend> {
+        return std::make_unique<DeferredBackend>(*static_cast<DeferredDevice*>(device.stream()));
+      }};
 }
 
 }  // namespace

@@ -42,7 +42,8 @@ shardopt::Model read_shapes(const std::string& name, std::int64_t shrink) {
   for (std::string tensor, shape; file >> tensor >> shape;) {
     std::int64_t elements = 1;
     std::istringstream dimensions(shape);
-    for (std::string dimension; std::getline(dimensions, dimension, 'x');) elements *= std::stoll(dimension);
+    for (std::string dimension; std::getline(dimensions, dimension, 'x');)
+      elements *= std::stoll(dimension);
     const std::string unit = unit_of(tensor);
     if (!units.contains(unit)) units[unit] = model.add_unit(unit);
     model.add_param(units[unit], tensor, {elements / shrink});

@@ -18,7 +18,8 @@ class Player {
 
   Outcome play() {
     Outcome outcome;
-    for (const so::ParamId param : script_.model.params()) opt_.set_weight(param, script_.initial(param));
+    for (const so::ParamId param : script_.model.params())
+      opt_.set_weight(param, script_.initial(param));
     for (std::size_t index = 0; index < script_.steps.size(); ++index) {
       const ScriptStep& step = script_.steps[index];
       for (const Action& action : step.actions) act(index, action);

@@ -63,7 +63,8 @@ void check_same_bits(const Outcome& actual, const Outcome& expected);
 /// With `micro_batches` above 1, a unit also gets several contributions per step.
 Script standard_script(int micro_batches, int steps);
 
-/// Random shapes, options and call orders. With `single_contributions`, at most one per unit and step.
+/// Random shapes, options and call orders. With `single_contributions`, at most one per unit and
+/// step.
 Script random_script(std::uint64_t seed, bool single_contributions);
 
 /// Well-mixed bits that depend on all the arguments.

@@ -14,7 +14,9 @@ so::Options base_options() {
   // A large eps keeps the update well conditioned, so the reference can be held to a tight bound.
   options.adam = {.lr = 0.05, .eps = 1e-3, .weight_decay = 0.1};
   options.max_grad_norm = 5;
-  options.schedule = [](std::int64_t step, double lr) { return lr / static_cast<double>(step + 1); };
+  options.schedule = [](std::int64_t step, double lr) {
+    return lr / static_cast<double>(step + 1);
+  };
   options.loss_scale = {.initial = 64, .window = 2, .hysteresis = 1};
   return options;
 }
@@ -33,7 +35,8 @@ class Dice {
 so::Model random_model(Dice& dice) {
   constexpr std::array<std::size_t, 6> size_limits = {1, 4, 300, 300, 2000, 20000};
   so::Model model;
-  for (std::size_t unit = 1 + dice.below(6); unit > 0; --unit) model.add_unit(fmt::format("unit{}", unit));
+  for (std::size_t unit = 1 + dice.below(6); unit > 0; --unit)
+    model.add_unit(fmt::format("unit{}", unit));
   for (std::size_t param = 1 + dice.below(14); param > 0; --param) {
     const so::UnitId unit = model.units()[dice.below(model.units().size())];
     const std::size_t size = dice.below(size_limits.at(dice.below(size_limits.size())));
@@ -47,7 +50,8 @@ so::Model random_model(Dice& dice) {
 
 /// Leases open and close in any order, nested or not.
 ScriptStep random_step(Dice& dice, const Script& script, bool single_contributions) {
-  ScriptStep step{.weighted = dice.one_in(3), .overflows = dice.one_in(8), .discarded = dice.one_in(10)};
+  ScriptStep step{
+      .weighted = dice.one_in(3), .overflows = dice.one_in(8), .discarded = dice.one_in(10)};
   std::vector<Action> open;
   std::set<so::UnitId> finished;
   const auto close_one = [&] {
@@ -57,7 +61,8 @@ ScriptStep random_step(Dice& dice, const Script& script, bool single_contributio
   };
   const int leases = static_cast<int>(dice.below(16));
   for (int lease = 0; lease < leases; ++lease) {
-    while (std::ssize(open) == script.options.max_open_leases || (!open.empty() && dice.one_in(2))) {
+    while (std::ssize(open) == script.options.max_open_leases ||
+           (!open.empty() && dice.one_in(2))) {
       close_one();
     }
     const so::UnitId unit = script.model.units()[dice.below(script.model.units().size())];
@@ -107,7 +112,8 @@ Script standard_script(int micro_batches, int steps) {
     const auto close = [&](int lease) { step.actions.push_back({Kind::close, lease}); };
     for (int micro = 0; micro < micro_batches; ++micro) {
       const int tied = open(Kind::backward, units.front());
-      for (std::size_t unit = 1; unit < units.size(); ++unit) close(open(Kind::forward, units[unit]));
+      for (std::size_t unit = 1; unit < units.size(); ++unit)
+        close(open(Kind::forward, units[unit]));
       for (std::size_t unit = units.size() - 1; unit > 0; --unit) {
         const int backward = open(Kind::backward, units[unit]);
         if (unit % 2 == 0) close(open(Kind::forward, units[unit]));  // Recomputation.

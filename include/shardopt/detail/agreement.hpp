@@ -57,7 +57,8 @@ class Agreement {
       const Ballot theirs = ballot_of(rank);
       require_usable(theirs, rank);
       sum_of_squares = opaque(sum_of_squares + theirs.norm.sum_of_squares);
-      weight = opaque(weight + (given.weight ? theirs.weight : runtime_.options().accumulation_steps));
+      weight =
+          opaque(weight + (given.weight ? theirs.weight : runtime_.options().accumulation_steps));
       const std::byte* bits = record_of(rank) + sizeof(Ballot);
       for (std::size_t i = 0; i < touched_.size(); ++i) touched_[i] |= bits[i];
     }
@@ -79,7 +80,8 @@ class Agreement {
       const ShardNorm norm = ballot_of(rank).norm;
       if (norm.bad_param == ShardNorm::none) continue;
       const Model& model = runtime_.model();
-      const std::string& name = model.name(model.params()[static_cast<std::size_t>(norm.bad_param)]);
+      const std::string& name =
+          model.name(model.params()[static_cast<std::size_t>(norm.bad_param)]);
       if (norm.bad_source == TileReport::no_source) {
         return fmt::format("the gradient of '{}' overflowed in the sum over ranks", name);
       }
@@ -112,14 +114,17 @@ class Agreement {
 
   void require_usable(const Ballot& theirs, int rank) const {
     if (theirs.abandoned_unit >= 0) {
-      fail("step: an exception ended backward({}) on rank {}, so the gradients are incomplete. "
-           "Call discard_gradients on all ranks",
-           desk_.name(static_cast<std::size_t>(theirs.abandoned_unit)), rank);
+      fail(
+          "step: an exception ended backward({}) on rank {}, so the gradients are incomplete. "
+          "Call discard_gradients on all ranks",
+          desk_.name(static_cast<std::size_t>(theirs.abandoned_unit)), rank);
     }
     const Ballot first = ballot_of(0);
     const auto require_same = [&](std::string_view option, double Ballot::* field, bool same) {
       if (same) return;
-      const auto text = [](double value) { return value < 0 ? "not given" : fmt::format("{}", value); };
+      const auto text = [](double value) {
+        return value < 0 ? "not given" : fmt::format("{}", value);
+      };
       fail("step: {} is {} on rank 0, but {} on rank {}", option, text(first.*field),
            text(theirs.*field), rank);
     };

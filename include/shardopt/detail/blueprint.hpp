@@ -67,7 +67,8 @@ class Blueprint {
 
   Region reserve(Arena arena, Space counted_as, Item item, std::int64_t bytes) {
     const std::int64_t padded = round_up(bytes, Backend::alignment);
-    (counted_as == Space::host ? memory_.host : memory_.device).*item += padded;
+    MemoryUse& use = counted_as == Space::host ? memory_.host : memory_.device;
+    use.*item += padded;
     std::int64_t& end = arena_bytes_[static_cast<std::size_t>(arena)];
     return {arena, std::exchange(end, end + padded)};
   }

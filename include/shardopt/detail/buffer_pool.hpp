@@ -126,7 +126,8 @@ class BufferPool {
     std::string open;
     for (const Buffer& buffer : buffers_) {
       if (buffer.leases == 0 || !buffer.unit) continue;
-      open += fmt::format("{}'{}'", open.empty() ? "" : ", ", model.name(model.units()[*buffer.unit]));
+      open +=
+          fmt::format("{}'{}'", open.empty() ? "" : ", ", model.name(model.units()[*buffer.unit]));
     }
     fail("cannot open a lease on '{}': max_open_leases is {}, and leases are open on {}",
          model.name(model.units()[unit]), limit, open);
@@ -178,7 +179,8 @@ class BufferPool {
     Buffer* best = nullptr;
     for (std::size_t i = first_shared_; i < buffers_.size(); ++i) {
       Buffer& buffer = buffers_[i];
-      if (buffer.leases == 0 && (best == nullptr || buffer.last_use < best->last_use)) best = &buffer;
+      if (buffer.leases == 0 && (best == nullptr || buffer.last_use < best->last_use))
+        best = &buffer;
     }
     return best;
   }

@@ -46,8 +46,8 @@ class Engine final : public LeaseSource {
         agreement_(desk_),
         counts_(runtime_),
         tensors_(desk_, state_.arrays(),
-                {Weights::collective, [this](std::size_t param) { return weights_.held(param); },
-                 [this](std::size_t unit) { weights_.invalidate(unit); }}) {}
+                 {Weights::collective, [this](std::size_t param) { return weights_.held(param); },
+                  [this](std::size_t unit) { weights_.invalidate(unit); }}) {}
 
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
   LeaseDesk& desk() override { return desk_; }
@@ -77,7 +77,8 @@ class Engine final : public LeaseSource {
       const Call user_call = runtime_.channel().last_call();
       const bool starts_early = lease.last && !Gradients::collective;
       const std::string_view backward = starts_early ? "end of last backward" : "end of backward";
-      log(lease.backward ? backward : "end of forward", lease, is_collective(lease) || starts_early);
+      log(lease.backward ? backward : "end of forward", lease,
+          is_collective(lease) || starts_early);
       if (lease.backward) {
         desk_.complete_gradients(lease, cut_short);
         gradients_.close(lease.unit, lease.last);
@@ -159,8 +160,8 @@ class Engine final : public LeaseSource {
 
   void fail_group() {
     runtime_.channel().fail(fmt::format("rank {} {} and failed: {}", runtime_.rank(),
-                                       runtime_.channel().last_call().describe(),
-                                       current_exception_text()));
+                                        runtime_.channel().last_call().describe(),
+                                        current_exception_text()));
   }
 
   /// Runs work that cannot be left half done. If it throws, no rank may go on.

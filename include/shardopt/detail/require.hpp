@@ -41,7 +41,8 @@ inline void require_at_least(std::string_view name, double value, double least) 
 }
 
 inline void require_positive(std::string_view name, double value) {
-  if (!is_finite(value) || value <= 0) fail("{} is {}, but must be finite and above 0", name, value);
+  if (!is_finite(value) || value <= 0)
+    fail("{} is {}, but must be finite and above 0", name, value);
 }
 
 inline void require_fraction(std::string_view name, double value) {

@@ -22,7 +22,8 @@ class StepCounts {
 
   [[nodiscard]] std::int64_t applied() const { return applied_; }
 
-  /// The rate of the next step. Throws UsageError for a bad option, or a bad rate from the schedule.
+  /// The rate of the next step. Throws UsageError for a bad option, or a bad rate from the
+  /// schedule.
   [[nodiscard]] double rate(const StepOptions& given) const {
     require_at_least("step: weight", given.weight.value_or(0), 0);
     require_at_least("step: skip_above_norm", given.skip_above_norm.value_or(0), 0);

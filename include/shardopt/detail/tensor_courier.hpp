@@ -42,7 +42,9 @@ class TensorCourier {
     std::vector<float> mine(values_.size());
     const std::int64_t shard = runtime_.layout().shard_around(param_, 0).size();
     Extent{0, std::min(shard, size_)}.in_chunks(chunk_elements, [&](Extent round) {
-      const auto chunk_of = [&](int rank) { return round.shifted(piece(rank).begin).within(piece(rank)); };
+      const auto chunk_of = [&](int rank) {
+        return round.shifted(piece(rank).begin).within(piece(rank));
+      };
       const Extent own = chunk_of(runtime_.rank());
       if (!own.empty()) produce(own.begin, std::span(mine).first(buffer(own).size()));
       for (int owner = 0; owner < runtime_.ranks(); ++owner) {

@@ -47,7 +47,8 @@ class WholeTensors {
       fail("set_weight: the view of '{}' has a null pointer", model.name(param));
     }
     // NOLINTNEXTLINE(*-const-cast): only read
-    const Held source{static_cast<std::byte*>(const_cast<void*>(data)), {0, shape.elements()}, type};
+    const Held source{
+        static_cast<std::byte*>(const_cast<void*>(data)), {0, shape.elements()}, type};
     write("set_weight", param, [&](TensorCourier& courier, const auto& store) {
       courier.from_rank_0(
           [&](std::int64_t first, std::span<float> values) { courier.load(source, first, values); },

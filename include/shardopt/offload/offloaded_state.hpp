@@ -38,7 +38,8 @@ class OffloadedState final : public ResidentState {
                               chunks * chunk * size_of(DType::fp32));
       if (blueprint.policies.offloads_weights) return;
       for (Region& region : weights) {
-        region = blueprint.reserve(Arena::host, &MemoryUse::buffers, blueprint.compute_bytes(chunk));
+        region =
+            blueprint.reserve(Arena::host, &MemoryUse::buffers, blueprint.compute_bytes(chunk));
       }
     }
 
@@ -73,7 +74,9 @@ class OffloadedState final : public ResidentState {
     if (!cpu_) return ResidentState::replicate_sum(unit);
     const std::int64_t shard = arrays_.own_shard(unit).size();
     Extent{0, shard}.in_chunks(chunk_, [&](Extent chunk) {
-      const auto on_host = [&](int rank) { return arrays_.sum_at(unit, (rank * shard) + chunk.begin); };
+      const auto on_host = [&](int rank) {
+        return arrays_.sum_at(unit, (rank * shard) + chunk.begin);
+      };
       const auto staged = [&](int rank) { return staged_sum_ + (rank * chunk.size()); };
       copy_floats(staged(runtime_.rank()), on_host(runtime_.rank()), chunk.size());
       const Ticket ticket = runtime_.transport().start(

@@ -24,7 +24,9 @@ class ResidentState : public GradientSink {
   };
 
   ResidentState(const Plan& plan, Runtime& runtime)
-      : runtime_(runtime), arrays_(plan.arrays, runtime), updated_(runtime.backend().make_event()) {}
+      : runtime_(runtime),
+        arrays_(plan.arrays, runtime),
+        updated_(runtime.backend().make_event()) {}
   ResidentState(const ResidentState&) = delete;
   ResidentState& operator=(const ResidentState&) = delete;
   virtual ~ResidentState() = default;

@@ -30,7 +30,8 @@ class GatheredWeights {
       const bool out_of_reach = space == Space::host && blueprint.separate_memories();
       shards = blueprint.reserve(out_of_reach ? Arena::host : Arena::shared, space,
                                  &MemoryUse::weights, bytes);
-      pool.weigh_against(blueprint, "weights", bytes * (layout.ranks - (space == Space::host ? 0 : 1)));
+      pool.weigh_against(blueprint, "weights",
+                         bytes * (layout.ranks - (space == Space::host ? 0 : 1)));
     }
 
     Space space;

@@ -30,7 +30,9 @@ class ReplicatedWeights {
   };
 
   ReplicatedWeights(const Plan& plan, Runtime& runtime)
-      : runtime_(runtime), weights_(runtime.at(plan.weights)), units_(runtime.layout().units.size()) {
+      : runtime_(runtime),
+        weights_(runtime.at(plan.weights)),
+        units_(runtime.layout().units.size()) {
     for (Unit& unit : units_) unit.updated = runtime.backend().make_event();
   }
 

@@ -75,7 +75,8 @@ class Workers {
     const DefaultFloatMode ieee;
     std::unique_lock lock(mutex_);
     for (;;) {
-      work_ready_.wait(lock, [&] { return stopping_ || (loop_ != nullptr && next_ < loop_->count); });
+      work_ready_.wait(lock,
+                       [&] { return stopping_ || (loop_ != nullptr && next_ < loop_->count); });
       if (stopping_) return;
       const Loop& loop = *loop_;
       ++busy_;

@@ -25,10 +25,18 @@ class ExactFloat {
   explicit ExactFloat(float value) : value_(opaque(value)) {}
   explicit operator float() const { return value_; }
 
-  friend ExactFloat operator+(ExactFloat a, ExactFloat b) { return ExactFloat(a.value_ + b.value_); }
-  friend ExactFloat operator-(ExactFloat a, ExactFloat b) { return ExactFloat(a.value_ - b.value_); }
-  friend ExactFloat operator*(ExactFloat a, ExactFloat b) { return ExactFloat(a.value_ * b.value_); }
-  friend ExactFloat operator/(ExactFloat a, ExactFloat b) { return ExactFloat(a.value_ / b.value_); }
+  friend ExactFloat operator+(ExactFloat a, ExactFloat b) {
+    return ExactFloat(a.value_ + b.value_);
+  }
+  friend ExactFloat operator-(ExactFloat a, ExactFloat b) {
+    return ExactFloat(a.value_ - b.value_);
+  }
+  friend ExactFloat operator*(ExactFloat a, ExactFloat b) {
+    return ExactFloat(a.value_ * b.value_);
+  }
+  friend ExactFloat operator/(ExactFloat a, ExactFloat b) {
+    return ExactFloat(a.value_ / b.value_);
+  }
 
   /// Through double, which rounds to the same float and which -ffast-math does not approximate.
   friend ExactFloat sqrt(ExactFloat a) {

@@ -58,7 +58,8 @@ struct TileReport {
   static constexpr std::int32_t no_source = -1;
 
   double sum_of_squares;
-  /// The first source that brought this tile a non-finite value, since its sum was last overwritten.
+  /// The first source that brought this tile a non-finite value, since its sum was last
+  /// overwritten.
   std::int32_t bad_source;
 };
 

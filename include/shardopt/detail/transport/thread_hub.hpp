@@ -91,7 +91,9 @@ class ThreadHub {
   void wake() {
     ++wakeups_;
     if (sleepers_ == 0) return;
-    { const std::lock_guard lock(mutex_); }  // A sleeper is now either waiting, or yet to check.
+    {
+      const std::lock_guard lock(mutex_);
+    }  // A sleeper is now either waiting, or yet to check.
     woken_.notify_all();
   }
 

@@ -1,0 +1,13 @@
+#pragma once
+
+// Loops that read and write the kernels' streams with the same instructions, and compute next to
+// nothing. They show what the memory system allows. Extents are in elements, and whole vectors.
+
+#include <shardopt/detail/kernels/jobs.hpp>
+
+namespace bench {
+
+void probe_update(const shardopt::detail::UpdateJob& job, shardopt::detail::Extent elements);
+void probe_reduce(const shardopt::detail::ReduceJob& job, shardopt::detail::Extent elements);
+
+}  // namespace bench

@@ -1,0 +1,52 @@
+// The fused update: unscale, clip, AdamW and cast. It reads 16 bytes per parameter, and writes 12
+// and the new weight.
+
+#include <shardopt/rule/adam.hpp>
+
+#include "beside_probe.hpp"
+#include "probes.hpp"
+
+namespace bench {
+namespace {
+
+using namespace so::detail;
+
+template <class T>
+void update(benchmark::State& state) {
+  const std::int64_t size = state.range(0);
+  const auto threads = static_cast<int>(state.range(1));
+  CpuBackend cpu(threads);
+  Workers workers(threads);
+  const Array<float> gradient(cpu, size, 4);
+  const Array<float> master(cpu, size, 1);
+  const Array<float> m(cpu, size, 0);
+  const Array<float> v(cpu, size, 0);
+  const Array<T> weights(cpu, size, 0);
+  const ParamSetting<so::Adam> setting{so::Adam::coefficients({}, {0.125, 0.5, 1}), true};
+  const UpdateJob job{TileList::over(size), gradient.data(), 0.25F,           master.data(),
+                      {m.data(), v.data()}, weights.data(),  so::dtype_of<T>, &setting};
+  const auto kernel = [&] { cpu.update(update_kernel<so::Adam>(), job, Stream::update); };
+  const auto probe = [&] {
+    workers.run(size, probe_batch, [&](Extent part) { probe_update(job, part); });
+  };
+
+  kernel();  // Adam's first step moves a weight by the rate.
+  require_answer("the weight", static_cast<float>(weights.data()[size - 1]),
+                 1 - (0.125 * 0.5) - 0.125);
+  BesideProbe timer;
+  for ([[maybe_unused]] const auto iteration : state)
+    state.SetIterationTime(timer.round(kernel, probe));
+  timer.report(state, size * (28 + so::size_of(so::dtype_of<T>)));
+}
+
+void configure(benchmark::internal::Benchmark* cases) {
+  cases->ArgNames({"parameters", "threads"})->ArgsProduct({{64 << 20}, {1, 2}});
+  cases->UseManualTime()->Unit(benchmark::kMillisecond)->Iterations(15);
+}
+
+BENCHMARK_TEMPLATE(update, so::bfloat16)->Apply(configure);
+BENCHMARK_TEMPLATE(update, so::float16)->Apply(configure);
+BENCHMARK_TEMPLATE(update, float)->Apply(configure);
+
+}  // namespace
+}  // namespace bench

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "batch.hpp"
+
+namespace gpt {
+
+/// The training text, a token per byte.
+class Corpus {
+ public:
+  /// An empty `path` reads shardopt's own README, docs and headers.
+  /// Throws if the file cannot be read, or holds no sequence of `length` tokens.
+  Corpus(const std::string& path, int length);
+
+  [[nodiscard]] std::size_t size() const { return tokens_.size(); }
+
+  /// Sequences `begin` to `end` of an endless random order. They depend on the seed alone, so a
+  /// step sees the same text however it is split among ranks and micro-batches.
+  [[nodiscard]] Batch batch(std::uint64_t seed, std::int64_t begin, std::int64_t end) const;
+
+ private:
+  std::string tokens_;
+  int length_;
+};
+
+}  // namespace gpt

@@ -1,0 +1,59 @@
+#include "progress.hpp"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <stdexcept>
+
+namespace gpt {
+namespace {
+
+/// JSON has no infinity and no NaN.
+std::string json_number(double value) {
+  return std::isfinite(value) ? fmt::format("{}", value) : "null";
+}
+
+}  // namespace
+
+Progress::Progress(const Flags& flags)
+    : steps_(flags.steps), on_terminal_(isatty(STDOUT_FILENO) != 0), metrics_path_(flags.metrics) {
+  if (metrics_path_.empty()) return;
+  metrics_.open(metrics_path_);
+  require_metrics_written();
+}
+
+void Progress::require_metrics_written() {
+  if (!metrics_.flush()) throw std::runtime_error(fmt::format("cannot write '{}'", metrics_path_));
+}
+
+void Progress::report(int step, double loss, const shardopt::StepResult& result) {
+  if (metrics_.is_open()) {
+    metrics_
+        << fmt::format(
+               R"({{"step": {}, "loss": {}, "grad_norm": {}, "lr": {}, "loss_scale": {}, "applied": {}}})",
+               step, json_number(loss), json_number(result.grad_norm), result.lr, result.loss_scale,
+               result.applied)
+        << '\n';
+    require_metrics_written();
+  }
+
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
+  const std::string norm =
+      result.applied ? fmt::format("norm {:7.3f}", result.grad_norm) : "skipped     ";
+  const std::string line =
+      fmt::format("step {:{}}/{}  loss {:.4f}  {}  {:.1f} s", step, std::to_string(steps_).size(),
+                  steps_, loss, norm, elapsed.count());
+  if (on_terminal_) {
+    constexpr std::int64_t width = 20;
+    const std::string bar(static_cast<std::size_t>(width * step / steps_), '#');
+    fmt::print("\r[{:.<{}}] {}\x1b[K{}", bar, width, line, step == 1 || step == steps_ ? "\n" : "");
+  } else if (step == 1 || step == steps_ || step % std::clamp(steps_ / 10, 1, 100) == 0) {
+    fmt::print("{}\n", line);
+  }
+  std::fflush(stdout);
+}
+
+}  // namespace gpt

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <chrono>
+#include <fstream>
+#include <shardopt/step.hpp>
+#include <string>
+
+#include "flags.hpp"
+
+namespace gpt {
+
+/// Shows a bar on a terminal and plain lines elsewhere, and writes the metrics file.
+class Progress {
+ public:
+  /// Throws if the metrics file cannot be written.
+  explicit Progress(const Flags& flags);
+
+  /// `step` counts from 1, skipped steps included.
+  void report(int step, double loss, const shardopt::StepResult& result);
+
+ private:
+  void require_metrics_written();
+
+  int steps_;
+  bool on_terminal_;
+  std::string metrics_path_;
+  std::ofstream metrics_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+}  // namespace gpt

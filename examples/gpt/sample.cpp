@@ -1,0 +1,43 @@
+#include "sample.hpp"
+
+#include <cmath>
+#include <vector>
+
+#include "network.hpp"
+#include "random.hpp"
+
+namespace gpt {
+namespace {
+
+/// Draws from the softmax by adding Gumbel noise to each logit and taking the largest.
+int draw(const Matrix& logits, std::uint64_t stream) {
+  constexpr double temperature = 0.8;
+  int best = 0;
+  double best_score = -HUGE_VAL;
+  for (int token = 0; token < logits.size(); ++token) {
+    const double uniform =
+        static_cast<double>(random_bits(stream, static_cast<std::uint64_t>(token))) * 0x1p-64;
+    const double score = (logits(token) / temperature) - std::log(-std::log(uniform));
+    if (score <= best_score) continue;
+    best = token;
+    best_score = score;
+  }
+  return best;
+}
+
+}  // namespace
+
+std::string sample(const Parameters& parameters, Lender& lender, int length, std::uint64_t seed) {
+  std::vector<int> window = {'\n'};
+  std::string text;
+  while (std::ssize(text) < length) {
+    const int token =
+        draw(next_token_logits(parameters, lender, window), random_bits(seed, text.size()));
+    text += token == '\n' || (token >= ' ' && token <= '~') ? static_cast<char>(token) : '?';
+    if (std::ssize(window) == parameters.dimensions.context) window.erase(window.begin());
+    window.push_back(token);
+  }
+  return text;
+}
+
+}  // namespace gpt

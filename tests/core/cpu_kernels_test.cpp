@@ -1,0 +1,178 @@
+#include <hwy/targets.h>
+
+#include <cfenv>
+#include <cstring>
+#include <shardopt/detail/cpu/cpu_backend.hpp>
+#include <shardopt/rule/adam.hpp>
+
+#include "support/checks.hpp"
+#include "support/script.hpp"
+
+namespace test {
+namespace {
+
+using namespace so::detail;
+
+/// Covers an empty job, a tail alone, a tile and a bit, and enough tiles for streaming stores.
+constexpr std::array<std::int64_t, 4> sizes = {0, 13, 8192 + 77, (40 * 8192) + 129};
+
+template <class Check>
+void on_each_target(const Check& check) {
+  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    INFO(std::string(hwy::TargetName(target)));
+    hwy::SetSupportedTargetsForTest(target);
+    check();
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+/// An array that starts `skew` elements past an aligned address, with guard elements after it.
+template <class T>
+class Array {
+ public:
+  /// Magnitudes range from subnormal to 8.
+  Array(std::uint64_t seed, std::int64_t size, std::int64_t skew)
+      : size_(size + 64),
+        memory_(CpuBackend(1).allocate(Space::host, (size_ + skew) * so::size_of(so::dtype_of<T>))),
+        data_(reinterpret_cast<T*>(memory_.get()) + skew) {
+    const Values values = noise(seed, size_);
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      data_[i] = T(values[i] * (i % 61 == 0 ? 0x1p-130F : i % 7 == 0 ? 0x1p-16F : 8));
+    }
+  }
+
+  [[nodiscard]] T* data() const { return data_; }
+  bool operator==(const Array& other) const {
+    return std::memcmp(data_, other.data_, static_cast<std::size_t>(size_) * sizeof(T)) == 0;
+  }
+
+ private:
+  std::int64_t size_;
+  Allocation memory_;
+  T* data_;
+};
+
+struct Reduced {
+  Array<float> sum;
+  std::vector<double> squares{};
+  bool operator==(const Reduced&) const = default;
+};
+
+template <class T>
+void check_reduce(std::int64_t size, int count, std::int64_t skew) {
+  std::vector<Array<T>> sources;
+  std::vector<const void*> pointers;
+  for (int source = 0; source < count; ++source)
+    pointers.push_back(sources.emplace_back(mix(source), size, skew).data());
+  const auto run = [&](auto kernel) {
+    Reduced out{{99, size, skew}};
+    const TileList tiles = TileList::over(size);
+    std::vector<TileReport> reports(static_cast<std::size_t>(tiles.size));
+    for (const bool accumulate : {false, true}) {
+      kernel({tiles,
+              {pointers.data(), count, so::dtype_of<T>},
+              out.sum.data(),
+              accumulate,
+              reports.data()},
+             {0, tiles.size});
+      for (const TileReport& report : reports) out.squares.push_back(report.sum_of_squares);
+    }
+    return out;
+  };
+  const Reduced expected = run(portable::reduce);
+  on_each_target([&] { CHECK(run(tuned::reduce) == expected); });
+}
+
+TEST_CASE_TEMPLATE("the SIMD reduce-scatter has the portable one's bits", T, float, so::float16,
+                   so::bfloat16) {
+  for (const std::int64_t size : sizes) {
+    CAPTURE(size);
+    check_reduce<T>(size, 1, 0);
+    check_reduce<T>(size, 2, 3);
+  }
+  check_reduce<T>(sizes[2], 19, 0);
+}
+
+template <class T>
+struct Updated {
+  Array<float> master;
+  Array<float> m;
+  Array<float> v;
+  Array<T> weights;
+  bool operator==(const Updated&) const = default;
+};
+
+template <class T, class Kernel>
+Updated<T> run_update(const Kernel& kernel, std::int64_t size, std::int64_t skew, bool active) {
+  Updated<T> out{{1, size, skew}, {2, size, skew}, {3, size, skew}, {4, size, skew}};
+  const Array<float> gradient(5, size, skew);
+  for (float& v : std::span(out.v.data(), static_cast<std::size_t>(size))) v = std::abs(v);
+  const ParamSetting<so::Adam> setting{
+      so::Adam::coefficients({.decoupled = skew == 0}, {0.01, 0.1, 3}), active};
+  const TileList tiles = TileList::over(size);
+  kernel({tiles,
+          gradient.data(),
+          0.3F,
+          out.master.data(),
+          {out.m.data(), out.v.data()},
+          out.weights.data(),
+          so::dtype_of<T>,
+          &setting},
+         {0, tiles.size});
+  return out;
+}
+
+TEST_CASE_TEMPLATE("the SIMD update has the portable one's bits", T, float, so::float16,
+                   so::bfloat16) {
+  for (const std::int64_t size : sizes) {
+    for (const auto& [skew, active] : {std::pair(0, true), {5, true}, {0, false}}) {
+      CAPTURE(size);
+      const auto run = [&, skew = skew, active = active](auto kernel) {
+        return run_update<T>(kernel, size, skew, active);
+      };
+      const Updated<T> expected = run(portable::update<so::Adam>);
+      on_each_target([&] { CHECK(run(tuned::update<so::Adam>) == expected); });
+    }
+  }
+}
+
+TEST_CASE_TEMPLATE("the SIMD casts agree on every 16-bit value, and at every tie", T, so::float16,
+                   so::bfloat16) {
+  constexpr std::int64_t count = 1 << 16;
+  std::vector<T> all(count);
+  for (std::size_t i = 0; i < all.size(); ++i) all[i].bits = static_cast<std::uint16_t>(i);
+  // With one of these added, each value lands on, just below or just above a tie.
+  for (const float share : {0.0F, 0.5F, 0.499F, 0.501F}) {
+    std::vector<T> steps(count);
+    for (std::size_t i = 0; i + 1 < all.size(); ++i) {
+      steps[i] = T(share * (static_cast<float>(all[i + 1]) - static_cast<float>(all[i])));
+    }
+    const auto run = [&](auto kernel) {
+      std::vector<T> sum = all;
+      kernel({sum.data(), so::dtype_of<T>, steps.data(), so::dtype_of<T>, count, true}, {0, count});
+      Values wide(count);
+      kernel({wide.data(), so::DType::fp32, sum.data(), so::dtype_of<T>, count, false}, {0, count});
+      const auto bytes = std::as_bytes(std::span(wide));
+      return Bytes(bytes.begin(), bytes.end());
+    };
+    const Bytes expected = run(portable::add);
+    on_each_target([&] { CHECK((run(tuned::add) == expected)); });
+  }
+}
+
+TEST_CASE("the trainer's rounding mode changes no bit, and is put back") {
+  const auto run = [] {
+    return run_update<float>(
+        [](const UpdateJob& job, Extent) {
+          std::fesetround(FE_UPWARD);
+          CpuBackend(2).update(update_kernel<so::Adam>(), job, Stream::update);
+          CHECK(std::fegetround() == FE_UPWARD);
+          std::fesetround(FE_TONEAREST);
+        },
+        sizes[3] * 2, 0, true);
+  };
+  CHECK(run() == run_update<float>(portable::update<so::Adam>, sizes[3] * 2, 0, true));
+}
+
+}  // namespace
+}  // namespace test

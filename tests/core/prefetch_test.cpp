@@ -1,0 +1,46 @@
+#include "support/checks.hpp"
+#include "support/deferred_device.hpp"
+
+namespace test {
+namespace {
+
+constexpr std::size_t units = 8;
+constexpr std::int64_t unit_bytes = std::int64_t{1024} * 4;
+
+/// Opens leases in `order` for two steps. Returns how many units had been gathered, in the second
+/// step, by the time each lease was open. With one rank, gathers are enqueued at once.
+std::vector<std::int64_t> gathers_at_each_lease(const std::vector<std::size_t>& order) {
+  so::Model model;
+  for (std::size_t unit = 0; unit < units; ++unit) {
+    model.add_param(model.add_unit(std::to_string(unit)), std::to_string(unit), {1024});
+  }
+  std::vector<std::int64_t> gathers;
+  train({1, {.stage = 3}, {}, deferred_machine(WorkOrder::lazy)}, model,
+        [&](AnyOptimizer& opt, so::Group&) {
+          opt.set_all(1);
+          std::int64_t& copied = counts_of(opt.device()).bytes_between_devices;
+          for (int step = 0; step < 2; ++step) {
+            copied = 0;
+            gathers.clear();
+            for (const std::size_t unit : order) {
+              const auto lease = opt.backward(model.units()[unit]);
+              lease->ask_grad(model.params()[unit]);
+              gathers.push_back(copied / unit_bytes);
+            }
+            opt.step();
+          }
+        });
+  return gathers;
+}
+
+TEST_CASE("stage 3 gathers one unit ahead, in the order of the last step") {
+  CHECK(gathers_at_each_lease({5, 2, 7, 0, 3}) == std::vector<std::int64_t>{2, 3, 4, 5, 5});
+}
+
+TEST_CASE("the last three units of forward stay gathered for backward") {
+  CHECK(gathers_at_each_lease({0, 1, 2, 3, 4, 4, 3, 2, 1, 0}) ==
+        std::vector<std::int64_t>{2, 3, 4, 5, 5, 5, 5, 6, 7, 7});
+}
+
+}  // namespace
+}  // namespace test

@@ -1,0 +1,108 @@
+// A program of its own, because it replaces operator new to count each thread's allocations.
+
+#include <cstdlib>
+#include <new>
+#include <shardopt/shardopt.hpp>
+
+#include "support/checks.hpp"
+#include "support/files.hpp"
+
+namespace {
+
+thread_local std::int64_t allocated_bytes = 0;
+
+void* counted(std::size_t bytes, std::size_t alignment) noexcept {
+  allocated_bytes += static_cast<std::int64_t>(bytes);
+  void* memory = nullptr;
+  return posix_memalign(&memory, alignment, bytes) == 0 ? memory : nullptr;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(misc-new-delete-overloads,readability-inconsistent-declaration-parameter-name)
+[[gnu::noinline]] void* operator new(std::size_t bytes) {
+  void* memory = counted(bytes, alignof(std::max_align_t));
+  return memory != nullptr ? memory : throw std::bad_alloc();
+}
+void* operator new(std::size_t bytes, std::align_val_t alignment,
+                   const std::nothrow_t& /*tag*/) noexcept {
+  return counted(bytes, static_cast<std::size_t>(alignment));
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::size_t /*bytes*/) noexcept {
+  std::free(memory);
+}
+// NOLINTEND(misc-new-delete-overloads,readability-inconsistent-declaration-parameter-name)
+
+namespace test {
+namespace {
+
+template <class Optimizer>
+void take_step(Optimizer& opt, bool overflow) {
+  const so::Model& model = opt.model();
+  for (int micro = 0; micro < 2; ++micro) {
+    for (const so::UnitId unit : model.units()) opt.forward(unit).end();
+    for (const so::UnitId unit : model.units()) {
+      const auto lease = opt.backward(unit);
+      lease.grad(model.params(unit).front())[0] = so::float16(overflow ? HUGE_VALF : 1);
+    }
+  }
+  opt.step({.weight = 2});
+}
+
+TEST_CASE_TEMPLATE("a step allocates nothing, not even the first", Stage, so::Stage0, so::Stage1,
+                   so::Stage2, so::Stage3) {
+  const so::Model model = read_shapes("gpt2-small", 64);
+  run_ranks(3, [&](so::Group& group) {
+    so::Optimizer<Stage, so::Fp16, so::CpuOffload> opt(
+        group, model, {.max_grad_norm = 1, .schedule = so::schedule::cosine(1, 9), .threads = 2});
+    for (const so::ParamId param : model.params())
+      opt.initialize(param, [](std::int64_t, std::span<float>) {});
+    const std::int64_t before = allocated_bytes;
+    for (int step = 0; step < 4; ++step) take_step(opt, step == 2);
+    group.sum(1);
+    const std::int64_t after = allocated_bytes;
+    CHECK(after == before);
+    CHECK(opt.step_count() == 3);
+  });
+}
+
+TEST_CASE("a sixteenth of the Stable Diffusion 1.5 UNet allocates what was planned") {
+  const so::Model model = read_shapes("sd15-unet", 16);
+  // Names, layout and the like, which grow with the number of tensors and not with their size.
+  const std::int64_t bookkeeping = 3000 * std::ssize(model.params());
+  for (const int stage : {1, 2, 3}) {
+    const Policies policies{stage, so::DType::bf16};
+    const std::int64_t planned = plan(policies, model, {}, 6).device_bytes();
+    REQUIRE(bookkeeping < planned / 50);
+    run_ranks(6, [&](so::Group& group) {
+      const std::int64_t before = allocated_bytes;
+      const auto opt = make_optimizer(policies, group, model);
+      const std::int64_t allocated = allocated_bytes - before;
+      CHECK(allocated >= planned);
+      CHECK(allocated < planned + bookkeeping);
+    });
+  }
+}
+
+TEST_CASE("with initialize, no rank allocates room for a whole tensor at stage 3") {
+  constexpr std::int64_t size = 1 << 24;
+  so::Model model;
+  const so::ParamId param =
+      model.add_param(model.add_unit("large"), "large", {size}, {.frozen = true});
+  train({4, {.stage = 3}}, model, [&](AnyOptimizer& opt, so::Group&) {
+    const std::int64_t before = allocated_bytes;
+    opt.initialize(param, [](std::int64_t, std::span<float>) {});
+    CHECK(allocated_bytes - before < 1 << 20);
+  });
+}
+
+TEST_CASE("memory that cannot be had is a MemoryError") {
+  so::Model model;
+  model.add_param(model.add_unit("vast"), "vast", {1 << 24, 1 << 24});
+  check_error<so::MemoryError>([&] { train({}, model, [](AnyOptimizer&, so::Group&) {}); },
+                               {"cannot allocate", "PiB"});
+}
+
+}  // namespace
+}  // namespace test

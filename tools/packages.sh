@@ -1,0 +1,43 @@
+# shellcheck shell=bash
+# Sourced by tools/run and tools/lint.
+
+# Installs those of the given Debian packages that are missing, saying so first.
+# On other systems it lists them, and carries on in case their equivalents are there.
+need_packages() {
+  if ! command -v apt-get >/dev/null || ! command -v dpkg-query >/dev/null; then
+    echo "This is not Debian or Ubuntu. Make sure you have the equivalents of: $*"
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+
+  echo "Installing with apt-get: ${missing[*]}"
+  if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+      echo "That needs root, and there is no sudo. Install them as root, and run this again." >&2
+      return 1
+    fi
+    as_root=(sudo)
+  fi
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+# Makes build/venv-NAME with the given PyPI packages, and puts it first on PATH.
+need_python_packages() {
+  local folder=$PWD/build/venv-$1
+  shift
+  if [[ $(cat "$folder/installed" 2>/dev/null) != "$*" ]]; then
+    need_packages python3-venv
+    echo "Installing with pip, into $folder: $*"
+    python3 -m venv "$folder"
+    "$folder/bin/pip" install --quiet --disable-pip-version-check "$@"
+    echo "$*" >"$folder/installed"
+  fi
+  PATH=$folder/bin:$PATH
+}
