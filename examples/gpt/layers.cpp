@@ -44,7 +44,7 @@ struct Head {
   Index width;
 
   template <class Dense>
-  auto of(Dense& matrix, Index part = 0) const {
+  [[nodiscard]] auto of(Dense& matrix, Index part = 0) const {
     return matrix.block(first_row, (part * width) + (index * size), length, size);
   }
   [[nodiscard]] float scale() const { return 1 / std::sqrt(static_cast<float>(size)); }

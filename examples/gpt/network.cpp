@@ -87,7 +87,8 @@ double forward_backward(const Parameters& p, Lender& lender, const Batch& batch,
   for (const Block& block : p.blocks) {
     Activations a{std::move(x)};
     x = block_forward(block, *lender.forward(block.unit), a, batch.length, heads);
-    saved.push_back(recompute ? Activations{std::move(a.input)} : std::move(a));
+    if (recompute) a = Activations{a.input};
+    saved.push_back(std::move(a));
   }
 
   auto head = lender.backward(p.head);

@@ -65,7 +65,7 @@ class Lease {
     return view(param, reinterpret_cast<const T*>(desk().weight(lease_, param)));
   }
   /// The view would outlive a temporary lease. Give the lease a name.
-  TensorView<const T> weight(ParamId param) const&& = delete;
+  [[nodiscard]] TensorView<const T> weight(ParamId param) const&& = delete;
 
  protected:
   [[nodiscard]] TensorView<T> gradient(ParamId param, bool will_overwrite) const {
@@ -122,8 +122,8 @@ class [[nodiscard]] BackwardLease : public detail::Lease<T> {
   }
 
   /// The view would outlive a temporary lease. Give the lease a name.
-  TensorView<T> grad(ParamId param) const&& = delete;
-  TensorView<T> grad(ParamId param, Overwrite tag) const&& = delete;
+  [[nodiscard]] TensorView<T> grad(ParamId param) const&& = delete;
+  [[nodiscard]] TensorView<T> grad(ParamId param, Overwrite tag) const&& = delete;
 };
 
 }  // namespace shardopt

@@ -78,9 +78,11 @@ concept Element = std::same_as<T, float> || std::same_as<T, float16> || std::sam
 enum class DType : std::uint8_t { fp32, fp16, bf16 };
 
 template <Element T>
-inline constexpr DType dtype_of = std::same_as<T, float>     ? DType::fp32
-                                  : std::same_as<T, float16> ? DType::fp16
-                                                             : DType::bf16;
+inline constexpr DType dtype_of = DType::fp32;
+template <>
+inline constexpr DType dtype_of<float16> = DType::fp16;
+template <>
+inline constexpr DType dtype_of<bfloat16> = DType::bf16;
 
 constexpr std::int64_t size_of(DType type) { return type == DType::fp32 ? 4 : 2; }
 

@@ -35,6 +35,7 @@ inline void run_ranks(int ranks, const std::function<void(Group&)>& body) {
     commons->hub.fail(context + detail::current_exception_text());
   };
   std::vector<Group> groups;
+  groups.reserve(static_cast<std::size_t>(ranks));
   for (int rank = 0; rank < ranks; ++rank) {
     groups.emplace_back(std::make_shared<detail::ThreadChannel>(commons, rank, ranks));
   }

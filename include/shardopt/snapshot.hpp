@@ -49,7 +49,7 @@ class Snapshot {
     return {reinterpret_cast<const T*>(data), copy_.model.shape(param), copy_.device};
   }
   /// The view would outlive a temporary snapshot. Give the snapshot a name.
-  TensorView<const T> weight(ParamId param) const&& = delete;
+  [[nodiscard]] TensorView<const T> weight(ParamId param) const&& = delete;
 
  private:
   detail::WholeCopy copy_;

@@ -37,7 +37,8 @@ class Array {
         data_(reinterpret_cast<T*>(memory_.get()) + skew) {
     const Values values = noise(seed, size_);
     for (std::size_t i = 0; i < values.size(); ++i) {
-      data_[i] = T(values[i] * (i % 61 == 0 ? 0x1p-130F : i % 7 == 0 ? 0x1p-16F : 8));
+      const float usual = i % 7 == 0 ? 0x1p-16F : 8;
+      data_[i] = T(values[i] * (i % 61 == 0 ? 0x1p-130F : usual));
     }
   }
 
@@ -61,9 +62,10 @@ struct Reduced {
 template <class T>
 void check_reduce(std::int64_t size, int count, std::int64_t skew) {
   std::vector<Array<T>> sources;
-  std::vector<const void*> pointers;
-  for (int source = 0; source < count; ++source)
-    pointers.push_back(sources.emplace_back(mix(source), size, skew).data());
+  std::vector<const void*> pointers(static_cast<std::size_t>(count));
+  for (const void*& pointer : pointers) {
+    pointer = sources.emplace_back(mix(sources.size()), size, skew).data();
+  }
   const auto run = [&](auto kernel) {
     Reduced out{{99, size, skew}};
     const TileList tiles = TileList::over(size);
@@ -125,10 +127,10 @@ Updated<T> run_update(const Kernel& kernel, std::int64_t size, std::int64_t skew
 TEST_CASE_TEMPLATE("the SIMD update has the portable one's bits", T, float, so::float16,
                    so::bfloat16) {
   for (const std::int64_t size : sizes) {
-    for (const auto& [skew, active] : {std::pair(0, true), {5, true}, {0, false}}) {
+    for (const std::pair<int, bool>& variant : {std::pair(0, true), {5, true}, {0, false}}) {
       CAPTURE(size);
-      const auto run = [&, skew = skew, active = active](auto kernel) {
-        return run_update<T>(kernel, size, skew, active);
+      const auto run = [&](auto kernel) {
+        return run_update<T>(kernel, size, variant.first, variant.second);
       };
       const Updated<T> expected = run(portable::update<so::Adam>);
       on_each_target([&] { CHECK(run(tuned::update<so::Adam>) == expected); });

@@ -11,11 +11,34 @@ void check_against(const Values& actual, const std::vector<double>& expected) {
   }
 }
 
-TEST_CASE("clipped steps give the weights, moments and norms of PyTorch's AdamW and Adam") {
-  const auto fixture = read_fixture("adam.txt");
+void replay(const std::map<std::string, std::vector<double>>& fixture, const std::string& rule,
+            AnyOptimizer& opt) {
+  const so::Model& model = opt.model();
   const auto floats = [&](const std::string& key) {
     return Values(fixture.at(key).begin(), fixture.at(key).end());
   };
+  for (const so::ParamId p : model.params()) opt.set_weight(p, floats("initial." + model.name(p)));
+  Values norms;
+  for (int step = 0; step < 8; ++step) {
+    const auto lease = opt.backward(model.units().front());
+    for (const so::ParamId p : model.params()) {
+      const std::string key = fmt::format("gradient.{}.{}", step, model.name(p));
+      if (fixture.contains(key)) lease->write_grad(p, floats(key));
+    }
+    lease->end();
+    norms.push_back(static_cast<float>(opt.step().grad_norm));
+  }
+  check_against(norms, fixture.at(rule + ".norms"));
+  for (const so::ParamId p : model.params()) {
+    const std::string key = fmt::format("{}.{}", rule, model.name(p));
+    check_against(opt.master_weight(p), fixture.at(key));
+    check_against(opt.moment(p, "exp_avg"), fixture.at(key + ".exp_avg"));
+    check_against(opt.moment(p, "exp_avg_sq"), fixture.at(key + ".exp_avg_sq"));
+  }
+}
+
+TEST_CASE("clipped steps give the weights, moments and norms of PyTorch's AdamW and Adam") {
+  const auto fixture = read_fixture("adam.txt");
   so::Model model;
   const so::UnitId unit = model.add_unit("all");
   model.add_param(unit, "weight", {3, 4});
@@ -28,27 +51,8 @@ TEST_CASE("clipped steps give the weights, moments and norms of PyTorch's AdamW 
         .lr = 0.01, .beta1 = 0.8, .beta2 = 0.99, .weight_decay = 0.1, .decoupled = rule == "adamw"};
     options.max_grad_norm = 1;
     for (const Policies& policies : all_stages()) {
-      train({2, policies, options}, model, [&](AnyOptimizer& opt, so::Group&) {
-        for (const so::ParamId p : model.params())
-          opt.set_weight(p, floats("initial." + model.name(p)));
-        Values norms;
-        for (int step = 0; step < 8; ++step) {
-          const auto lease = opt.backward(unit);
-          for (const so::ParamId p : model.params()) {
-            const std::string key = fmt::format("gradient.{}.{}", step, model.name(p));
-            if (fixture.contains(key)) lease->write_grad(p, floats(key));
-          }
-          lease->end();
-          norms.push_back(static_cast<float>(opt.step().grad_norm));
-        }
-        check_against(norms, fixture.at(rule + ".norms"));
-        for (const so::ParamId p : model.params()) {
-          const std::string key = fmt::format("{}.{}", rule, model.name(p));
-          check_against(opt.master_weight(p), fixture.at(key));
-          check_against(opt.moment(p, "exp_avg"), fixture.at(key + ".exp_avg"));
-          check_against(opt.moment(p, "exp_avg_sq"), fixture.at(key + ".exp_avg_sq"));
-        }
-      });
+      train({2, policies, options}, model,
+            [&](AnyOptimizer& opt, so::Group&) { replay(fixture, rule, opt); });
     }
   }
 }

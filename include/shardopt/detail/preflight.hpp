@@ -115,7 +115,7 @@ inline void require_same_on_all_ranks(Channel& channel, const Call& call, const 
     return copy;
   };
   const std::string first = text_of(0);
-  const std::byte differs{first != text};
+  const std::byte differs = first == text ? std::byte{0} : std::byte{1};
   std::vector<std::byte> all(static_cast<std::size_t>(channel.size()));
   channel.all_gather(call, {&differs, 1}, all);
   const auto odd_rank = static_cast<int>(std::ranges::find(all, std::byte{1}) - all.begin());

@@ -77,9 +77,8 @@ class Runtime {
 
   template <class T = std::byte>
   [[nodiscard]] T* at(Region region) const {
-    std::byte* arena = region.arena == Arena::shared ? transport_->memory()
-                       : region.arena == Arena::host ? host_memory_.get()
-                                                     : device_memory_.get();
+    std::byte* arena = region.arena == Arena::host ? host_memory_.get() : device_memory_.get();
+    if (region.arena == Arena::shared) arena = transport_->memory();
     return reinterpret_cast<T*>(arena + region.offset);
   }
 

@@ -79,6 +79,7 @@ class ThreadChannel final : public Channel {
     mailbox(rank()).port = mine;
     barrier(call);
     std::vector<std::shared_ptr<Port>> ports;
+    ports.reserve(commons_->mailboxes.size());
     for (int from = 0; from < size(); ++from) ports.push_back(mailbox(from).port.lock());
     barrier(call);  // No rank may drop its port before all have taken hold of it.
     return std::make_unique<DirectTransport>(*this, backend, std::move(ports));
