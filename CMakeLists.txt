@@ -5,6 +5,8 @@ option(SHARDOPT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDOPT_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDOPT_BUILD_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDOPT_INSTALL "Generate install rules" ${PROJECT_IS_TOP_LEVEL})
+set(SHARDOPT_CUDA AUTO CACHE STRING "Build shardopt::cuda: ON, OFF, or AUTO if nvcc is found")
+set(SHARDOPT_NCCL AUTO CACHE STRING "Use NCCL in shardopt::cuda: ON, OFF, or AUTO if it is found")
 option(SHARDOPT_WARNINGS_AS_ERRORS "Fail the build on a warning in shardopt's own targets" OFF)
 
 include(GNUInstallDirs)
@@ -25,6 +27,11 @@ find_package(hwy 1.0 REQUIRED)
 find_package(Eigen3 QUIET NO_MODULE)
 
 add_subdirectory(kernels/cpu)
+
+include(cmake/cuda.cmake)
+if(shardopt_with_cuda)
+  add_subdirectory(kernels/cuda)
+endif()
 
 if(TARGET Eigen3::Eigen)
   shardopt_add_component(eigen INTERFACE)

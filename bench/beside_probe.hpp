@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <shardopt/detail/cpu/cpu_backend.hpp>
 #include <shardopt/detail/require.hpp>
+#include <shardopt/group.hpp>
 #include <string_view>
 #include <vector>
 
@@ -24,11 +25,14 @@ class BesideProbe {
     return work_seconds_.emplace_back(seconds(work));
   }
 
-  void report(benchmark::State& state, std::int64_t bytes) {
-    const double gigabytes = static_cast<double>(bytes) / 1e9;
-    state.counters["GB/s"] = gigabytes / median(work_seconds_);
-    state.counters["probe GB/s"] = gigabytes / median(probe_seconds_);
-    state.counters["% of probe"] = 100 * median(probe_seconds_) / median(work_seconds_);
+  /// `probe_bytes` is for a probe that moves another number of bytes than the work.
+  void report(benchmark::State& state, std::int64_t bytes, std::int64_t probe_bytes = 0) {
+    const double rate = static_cast<double>(bytes) / 1e9 / median(work_seconds_);
+    const double probe_rate =
+        static_cast<double>(probe_bytes > 0 ? probe_bytes : bytes) / 1e9 / median(probe_seconds_);
+    state.counters["GB/s"] = rate;
+    state.counters["probe GB/s"] = probe_rate;
+    state.counters["% of probe"] = 100 * rate / probe_rate;
   }
 
  private:
@@ -47,6 +51,21 @@ class BesideProbe {
   std::vector<double> work_seconds_;
   std::vector<double> probe_seconds_;
 };
+
+/// Rank 0 runs on the calling thread, and drives `state`.
+template <class Work, class Probe>
+void measure(benchmark::State& state, so::Group& group, const Work& work, const Probe& probe,
+             std::int64_t bytes, std::int64_t probe_bytes = 0) {
+  BesideProbe timer;
+  group.barrier();
+  if (group.rank() == 0) {
+    for ([[maybe_unused]] const auto iteration : state)
+      state.SetIterationTime(timer.round(work, probe));
+    timer.report(state, bytes, probe_bytes);
+  } else {
+    for (benchmark::IterationCount i = 0; i < state.max_iterations; ++i) timer.round(work, probe);
+  }
+}
 
 /// An array that is allocated as the optimizer's are.
 template <class T>

@@ -18,7 +18,7 @@ class Rank final : public GradientSink {
   Rank(so::Group& group, std::int64_t bytes)
       : group_(group),
         shard_(bytes / 2 / group.size()),
-        transport_(group.channel()->connect(Call("benchmark"), cpu_, {bytes, 2})),
+        transport_(group.connector()->connect(Call("benchmark"), cpu_, {bytes, 2})),
         whole_(reinterpret_cast<so::bfloat16*>(transport_->memory())),
         sum_(cpu_, shard_, 0),
         reports_(static_cast<std::size_t>(TileList::over(shard_).size)) {
@@ -76,21 +76,6 @@ class Rank final : public GradientSink {
   std::vector<TileReport> reports_;
   std::vector<const void*> own_slices_;
 };
-
-/// Rank 0 runs on the calling thread, and drives `state`.
-template <class Work, class Probe>
-void measure(benchmark::State& state, so::Group& group, const Work& work, const Probe& probe,
-             std::int64_t bytes) {
-  BesideProbe timer;
-  group.barrier();
-  if (group.rank() == 0) {
-    for ([[maybe_unused]] const auto iteration : state)
-      state.SetIterationTime(timer.round(work, probe));
-    timer.report(state, bytes);
-  } else {
-    for (benchmark::IterationCount i = 0; i < state.max_iterations; ++i) timer.round(work, probe);
-  }
-}
 
 void reduce_scatter(benchmark::State& state) {
   const std::int64_t bytes = state.range(0);

@@ -14,6 +14,7 @@ configure_package_config_file(cmake/shardopt-config.cmake.in shardopt-config.cma
   INSTALL_DESTINATION ${package_dir})
 write_basic_package_version_file(shardopt-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES
+  cmake/FindNCCL.cmake
   ${PROJECT_BINARY_DIR}/shardopt-config.cmake
   ${PROJECT_BINARY_DIR}/shardopt-config-version.cmake
   DESTINATION ${package_dir})

@@ -1,10 +1,13 @@
 # Warnings are private to each target, so that nothing reaches a consumer.
 function(shardopt_set_warnings target)
   set(flags -Wall -Wextra -Wpedantic -Wconversion -Wsign-conversion -Wshadow)
+  set(cuda_flags -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
   if(SHARDOPT_WARNINGS_AS_ERRORS)
     list(APPEND flags -Werror)
+    list(APPEND cuda_flags --Werror=all-warnings)
   endif()
-  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CXX>:${flags}>" "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
 endfunction()
 
 # Adds the library shardopt_<name>, known to consumers as shardopt::<name>. Each component has its

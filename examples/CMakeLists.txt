@@ -12,3 +12,9 @@ target_compile_definitions(train_gpt PRIVATE SHARDOPT_SOURCE_DIR="${PROJECT_SOUR
 # The time goes in layers.cpp. The rest, with its 27 policy combinations, should compile fast.
 target_compile_options(train_gpt PRIVATE -O1)
 set_source_files_properties(gpt/layers.cpp PROPERTIES COMPILE_OPTIONS -O3)
+
+if(shardopt_with_cuda)
+  shardopt_add_program(train_spirals SOURCES cuda/kernels.cu cuda/main.cpp cuda/flags.cpp
+    LIBRARIES shardopt::cuda CLI11::CLI11)
+  target_compile_options(train_spirals PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+endif()

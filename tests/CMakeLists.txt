@@ -51,7 +51,7 @@ add_test(NAME flags.same_bits COMMAND_EXPAND_LISTS
 
 if(SHARDOPT_INSTALL)
   add_test(NAME packaging.installed
-    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/packaging/installed.sh ${PROJECT_BINARY_DIR})
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/packaging/installed.sh ${PROJECT_BINARY_DIR} ${shardopt_with_cuda})
 endif()
 
 if(SHARDOPT_BUILD_EXAMPLES)
@@ -60,4 +60,8 @@ if(SHARDOPT_BUILD_EXAMPLES)
     add_test(NAME examples.train_gpt.${check}
       COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_gpt.sh $<TARGET_FILE:train_gpt> ${check})
   endforeach()
+endif()
+
+if(shardopt_with_cuda)
+  include(gpu.cmake)
 endif()

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -23,8 +21,10 @@ namespace shardopt {
 class Group {
  public:
   /// For transports. Trainers get their group from `run_ranks`.
-  explicit Group(std::shared_ptr<detail::Channel> channel)
-      : channel_(std::move(channel)), terms_(static_cast<std::size_t>(channel_->size())) {}
+  Group(std::shared_ptr<detail::Channel> channel, std::shared_ptr<detail::Connector> connector)
+      : channel_(std::move(channel)),
+        connector_(std::move(connector)),
+        terms_(static_cast<std::size_t>(channel_->size())) {}
 
   [[nodiscard]] int rank() const { return channel_->rank(); }
   [[nodiscard]] int size() const { return channel_->size(); }
@@ -46,16 +46,15 @@ class Group {
     if (root < 0 || root >= size()) {
       detail::fail("broadcast: root is {}, but the ranks are 0 to {}", root, size() - 1);
     }
-    std::array<char, 64> subject{};
-    fmt::format_to_n(subject.data(), subject.size() - 1, "{} bytes from rank {}", bytes.size(),
-                     root);
-    channel_->broadcast(detail::Call("broadcast", subject.data()), bytes, root);
+    const std::string subject = detail::formatted("{} bytes from rank {}", bytes.size(), root);
+    channel_->broadcast(detail::Call("broadcast", subject), bytes, root);
   }
 
   /// The same for a contiguous container of plain values.
   template <class Values>
-    requires std::is_trivially_copyable_v<typename Values::value_type>
-  void broadcast(Values& values, int root = 0) {
+    requires std::is_trivially_copyable_v<typename std::remove_cvref_t<Values>::value_type> &&
+             (!std::is_same_v<std::remove_cvref_t<Values>, std::span<std::byte>>)
+  void broadcast(Values&& values, int root = 0) {
     broadcast(std::span<std::byte>(std::as_writable_bytes(std::span(values))), root);
   }
 
@@ -71,9 +70,11 @@ class Group {
 
   /// For the library.
   [[nodiscard]] const std::shared_ptr<detail::Channel>& channel() const { return channel_; }
+  [[nodiscard]] const std::shared_ptr<detail::Connector>& connector() const { return connector_; }
 
  private:
   std::shared_ptr<detail::Channel> channel_;
+  std::shared_ptr<detail::Connector> connector_;
   std::vector<double> terms_;
 };
 

@@ -1,13 +1,13 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "shardopt/detail/formatted.hpp"
 
 namespace shardopt {
 
@@ -42,19 +42,20 @@ struct MemoryPlan {
 
 /// As in "1.50 GiB".
 inline std::string format_bytes(std::int64_t bytes) {
-  if (bytes < 1024) return fmt::format("{} B", bytes);
+  if (bytes < 1024) return detail::formatted("{} B", bytes);
   constexpr std::array<std::string_view, 5> units = {"KiB", "MiB", "GiB", "TiB", "PiB"};
   double amount = static_cast<double>(bytes) / 1024;
   std::size_t unit = 0;
   for (; amount >= 1024 && unit + 1 < units.size(); ++unit) amount /= 1024;
-  return fmt::format("{:.2f} {}", amount, units[unit]);
+  return detail::formatted("{:.2f} {}", amount, units[unit]);
 }
 
 /// A table for the terminal, followed by the notes.
 inline std::string to_string(const MemoryPlan& plan) {
-  std::string text = fmt::format("{:<10}{:>13}{:>13}\n", "per rank", "device", "host");
+  std::string text = detail::formatted("{:<10}{:>13}{:>13}\n", "per rank", "device", "host");
   const auto row = [&](std::string_view item, std::int64_t device, std::int64_t host) {
-    text += fmt::format("{:<10}{:>13}{:>13}\n", item, format_bytes(device), format_bytes(host));
+    text +=
+        detail::formatted("{:<10}{:>13}{:>13}\n", item, format_bytes(device), format_bytes(host));
   };
   row("weights", plan.device.weights, plan.host.weights);
   row("gradients", plan.device.gradients, plan.host.gradients);
@@ -62,7 +63,7 @@ inline std::string to_string(const MemoryPlan& plan) {
   row("moments", plan.device.moments, plan.host.moments);
   row("buffers", plan.device.buffers, plan.host.buffers);
   row("total", plan.device_bytes(), plan.host_bytes());
-  for (const std::string& note : plan.notes) text += fmt::format("note: {}\n", note);
+  for (const std::string& note : plan.notes) text += detail::formatted("note: {}\n", note);
   return text;
 }
 

@@ -54,39 +54,40 @@ struct ParamOptions {
 class Model {
  public:
   /// A unit is what is used together, such as a layer or a block. Declare them in forward order.
-  UnitId add_unit(std::string name) {
+  UnitId add_unit(std::string_view name) {
     if (name.empty()) detail::fail("add_unit: the name is empty");
     if (units_by_name_.contains(name)) detail::fail("add_unit: '{}' already names a unit", name);
     const UnitId id(units_.size());
     units_by_name_.emplace(name, id);
-    units_.push_back({std::move(name), {}});
+    units_.push_back({std::string(name), {}});
     return unit_ids_.emplace_back(id);
   }
 
   /// `name` must be unique in the whole model.
-  ParamId add_param(UnitId unit, std::string name, const Shape& shape,
+  ParamId add_param(UnitId unit, std::string_view name, const Shape& shape,
                     const ParamOptions& options = {}) {
     Unit& owner = units_[index_of(unit)];
     require_new_name("add_param", name);
-    detail::require_at_least("weight_decay of " + name, options.weight_decay.value_or(0), 0);
-    detail::require_at_least("lr_scale of " + name, options.lr_scale, 0);
+    detail::require_at_least("weight_decay of " + std::string(name),
+                             options.weight_decay.value_or(0), 0);
+    detail::require_at_least("lr_scale of " + std::string(name), options.lr_scale, 0);
     if (shape.elements() > Shape::max_elements - elements_) {
       detail::fail("add_param: '{}' takes the model past 2^48 elements", name);
     }
     const ParamId id(params_.size());
     elements_ += shape.elements();
     params_by_name_.emplace(name, id);
-    params_.push_back({std::move(name), shape, options, unit, {}});
+    params_.push_back({std::string(name), shape, options, unit, {}});
     owner.params.push_back(id);
     return param_ids_.emplace_back(id);
   }
 
   /// A second name for a tied weight. It stays one tensor, reached through its own unit's lease.
-  void add_alias(ParamId param, std::string name) {
+  void add_alias(ParamId param, std::string_view name) {
     Param& target = params_[index_of(param)];
     require_new_name("add_alias", name);
     params_by_name_.emplace(name, param);
-    target.aliases.push_back(std::move(name));
+    target.aliases.emplace_back(name);
   }
 
   /// The parameter with this name or alias, if there is one.
@@ -94,6 +95,13 @@ class Model {
     const auto found = params_by_name_.find(name);
     if (found == params_by_name_.end()) return std::nullopt;
     return found->second;
+  }
+
+  /// As `find`, but an unknown name is an error.
+  [[nodiscard]] ParamId param(std::string_view name) const {
+    const std::optional<ParamId> found = find(name);
+    if (!found) detail::fail("the model has no parameter '{}'", name);
+    return *found;
   }
 
   [[nodiscard]] const std::vector<UnitId>& units() const { return unit_ids_; }
@@ -143,7 +151,7 @@ class Model {
   [[nodiscard]] const Unit& at(UnitId id) const { return units_[index_of(id)]; }
   [[nodiscard]] const Param& at(ParamId id) const { return params_[index_of(id)]; }
 
-  void require_new_name(std::string_view call, const std::string& name) const {
+  void require_new_name(std::string_view call, std::string_view name) const {
     if (name.empty()) detail::fail("{}: the name is empty", call);
     if (find(name)) detail::fail("{}: '{}' already names a parameter", call, name);
   }
@@ -158,3 +166,8 @@ class Model {
 };
 
 }  // namespace shardopt
+
+template <class Tag>
+struct std::hash<shardopt::Id<Tag>> {
+  std::size_t operator()(const shardopt::Id<Tag>& id) const noexcept { return id.index(); }
+};

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -13,7 +11,9 @@
 #include <utility>
 #include <vector>
 
+#include "shardopt/detail/cpu/float_mode.hpp"
 #include "shardopt/detail/engine.hpp"
+#include "shardopt/detail/formatted.hpp"
 #include "shardopt/detail/kernels/host.hpp"
 #include "shardopt/group.hpp"
 #include "shardopt/lease.hpp"
@@ -64,12 +64,13 @@ class Optimizer {
   }
 
   /// Collective. Copies `model` and `options`, checks that all ranks have the same, and allocates
-  /// all that training needs. Throws MemoryError if that exceeds a limit or fails.
+  /// all that training needs. Throws MemoryError if that exceeds a limit, or on all ranks if it
+  /// fails on one.
   Optimizer(Group& group, const Model& model, const Options& options = {}, Rule rule = {})
       : engine_(std::make_shared<Engine>(
-            group.channel(), make_plan(model, options, group.size(), group.channel()->topology()),
-            fmt::format("Optimizer<{}, {}, {}, {}>", Stage::name, Precision::name, Offload::name,
-                        Rule::name))),
+            group, make_plan(model, options, group.size(), group.connector()->topology(options)),
+            detail::formatted("Optimizer<{}, {}, {}, {}>", Stage::name, Precision::name,
+                              Offload::name, Rule::name))),
         scaler_(options.loss_scale),
         rule_(std::move(rule)) {}
 
@@ -93,7 +94,8 @@ class Optimizer {
   }
 
   /// Collective. As `set_weight`, but `fill` is asked only for this rank's range, in small chunks.
-  /// Values that depend only on the index are the same for any world size.
+  /// Values that depend only on the index are the same for any world size. If `fill` throws, the
+  /// group fails.
   void initialize(ParamId param, const Initializer& fill) {
     engine().tensors().initialize(param, fill);
   }
@@ -111,6 +113,7 @@ class Optimizer {
   /// skips the step, and drops them. No lease may be open. Throws DivergenceError when the loss
   /// scale can fall no further, or too many steps in a row were skipped.
   StepResult step(const StepOptions& given = {}) {
+    const detail::DefaultFloatMode ieee;
     detail::StepCounts& counts = engine().counts();
     detail::Agreement& agreement = engine_->agreement();
     const double lr = counts.rate(given);
@@ -147,7 +150,8 @@ class Optimizer {
                                      static_cast<std::size_t>(found - Rule::moments.begin()));
   }
 
-  /// Collective. Gives one rank a whole copy of the weights. Throws MemoryError if it has no room.
+  /// Collective. Gives one rank a whole copy of the weights. All throw MemoryError if it has no
+  /// room.
   [[nodiscard]] Snapshot<compute_type> snapshot(const SnapshotOptions& options = {}) {
     return Snapshot<compute_type>(engine().tensors().snapshot(options.root));
   }
@@ -175,7 +179,8 @@ class Optimizer {
                                     .shards_state = Stage::shards_state,
                                     .offloads_weights = Offload::offloads_weights,
                                     .moments = Rule::moments.size(),
-                                    .setting_bytes = sizeof(detail::ParamSetting<Rule>)};
+                                    .setting_bytes = sizeof(detail::ParamSetting<Rule>),
+                                    .rule = Rule::name};
     return typename Engine::Plan(detail::Blueprint(model, options, ranks, topology, facts));
   }
 

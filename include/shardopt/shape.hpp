@@ -8,6 +8,7 @@
 #include <string>
 #include <type_traits>
 
+#include "shardopt/detail/formatted.hpp"
 #include "shardopt/detail/require.hpp"
 
 namespace shardopt {
@@ -72,7 +73,7 @@ inline std::string to_string(const Shape& shape) {
   for (const std::int64_t dimension : shape) {
     text += (text.empty() ? "" : ", ") + std::to_string(dimension);
   }
-  return fmt::format("[{}]", text);
+  return detail::formatted("[{}]", text);
 }
 
 }  // namespace shardopt

@@ -24,7 +24,7 @@ struct WholeCopy {
   Model model;
   Device device;
   int root = 0;
-  /// Null on the other ranks.
+  bool is_here = false;
   Allocation memory{};
   /// In bytes, by parameter.
   std::vector<std::int64_t> offsets{};
@@ -40,7 +40,7 @@ class Snapshot {
   explicit Snapshot(detail::WholeCopy copy) : copy_(std::move(copy)) {}
 
   /// True on the root, false on the other ranks.
-  explicit operator bool() const { return copy_.memory != nullptr; }
+  explicit operator bool() const { return copy_.is_here; }
 
   /// Valid while the snapshot lives. Throws UsageError on any rank but the root.
   [[nodiscard]] TensorView<const T> weight(ParamId param) const& {

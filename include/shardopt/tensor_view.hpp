@@ -29,7 +29,8 @@ class TensorView {
   [[nodiscard]] T* data() const { return data_; }
   /// The number of elements.
   [[nodiscard]] std::int64_t size() const { return shape_.elements(); }
-  [[nodiscard]] Shape shape() const { return shape_; }
+  [[nodiscard]] const Shape& shape() const& { return shape_; }
+  [[nodiscard]] Shape shape() const&& { return shape_; }
   [[nodiscard]] Device device() const { return device_; }
 
   // Unchecked access, for views on the CPU.

@@ -10,6 +10,8 @@ namespace shardopt {
 enum class TransportKind : std::uint8_t {
   /// Ranks are threads of one process, and read each other's buffers.
   threads,
+  /// Ranks send each other slices through NCCL, into a staging buffer.
+  nccl,
 };
 
 /// What a memory plan must know of the machines. Planning touches none of them.

@@ -4,7 +4,8 @@
 
 namespace so = shardopt;
 
-inline void misuse(so::Group& group, const so::Model& model, so::UnitId unit, so::ParamId param) {
+[[maybe_unused]] static void misuse(so::Group& group, const so::Model& model, so::UnitId unit,
+                                    so::ParamId param) {
 #if defined(OFFLOAD_ALL_BELOW_STAGE_3)
   so::Optimizer<so::Stage2, so::Bf16, so::CpuOffloadAll> opt(group, model);
 #elif defined(POLICIES_OUT_OF_ORDER)

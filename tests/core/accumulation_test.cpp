@@ -76,7 +76,7 @@ TEST_CASE("sums run in rank order within each 8 ranks, then run by run, then int
 TEST_CASE("the two uses of a tied weight make one update, counted once in the norm") {
   TwoUnits m;
   m.model.add_alias(m.a, "head");
-  const so::ParamId head = m.model.find("head").value_or(m.b);
+  const so::ParamId head = m.model.param("head");
   for (const Policies& policies : all_stages()) {
     train({3, policies, revealing_options()}, m.model, [&](AnyOptimizer& opt, so::Group&) {
       opt.set_all(0);

@@ -163,17 +163,24 @@ TEST_CASE_TEMPLATE("the SIMD casts agree on every 16-bit value, and at every tie
 }
 
 TEST_CASE("the trainer's rounding mode changes no bit, and is put back") {
-  const auto run = [] {
-    return run_update<float>(
-        [](const UpdateJob& job, Extent) {
-          std::fesetround(FE_UPWARD);
-          CpuBackend(2).update(update_kernel<so::Adam>(), job, Stream::update);
-          CHECK(std::fegetround() == FE_UPWARD);
-          std::fesetround(FE_TONEAREST);
-        },
-        sizes[3] * 2, 0, true);
+  const TwoUnits m;
+  const auto run = [&](int mode) {
+    Values master;
+    train({1, {.stage = 2}, {.max_grad_norm = 1}}, m.model, [&](AnyOptimizer& opt, so::Group&) {
+      opt.set_all(1);
+      const Values gradient = noise(1, TwoUnits::size);
+      std::fesetround(mode);
+      for (int step = 0; step < 5; ++step) {
+        for (int micro = 0; micro < 3; ++micro) opt.backward(m.first)->write_grad(m.a, gradient);
+        opt.step();
+      }
+      CHECK(std::fegetround() == mode);
+      std::fesetround(FE_TONEAREST);
+      master = opt.master_weight(m.a);
+    });
+    return master;
   };
-  CHECK(run() == run_update<float>(portable::update<so::Adam>, sizes[3] * 2, 0, true));
+  CHECK(run(FE_UPWARD) == run(FE_TONEAREST));
 }
 
 }  // namespace

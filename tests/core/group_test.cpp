@@ -17,7 +17,7 @@ TEST_CASE("sum and broadcast reach every rank") {
     std::vector<int> expected(100'003);
     std::iota(expected.begin(), expected.end(), 7);
     std::vector<int> data = group.rank() == 3 ? expected : std::vector<int>(expected.size());
-    group.broadcast(data, 3);
+    group.broadcast(std::span(data), 3);
     CHECK(data == expected);
     group.broadcast(std::span<std::byte>(), 1);
   });

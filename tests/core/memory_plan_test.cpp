@@ -114,6 +114,30 @@ TEST_CASE("a limit below the plan fails before anything is allocated, and states
   });
 }
 
+TEST_CASE("one rank's lack of memory is every rank's error, and they can try again") {
+  const TwoUnits m;
+  const auto devices = deferred_machine(WorkOrder::lazy).devices(2);
+  run_ranks(2, [&](so::Group& group) {
+    const auto& device = devices[static_cast<std::size_t>(group.rank())];
+    DeviceCounts& counts = counts_of(*device);
+    const auto leave = [&](std::int64_t bytes) {
+      counts.capacity = group.rank() == 1 ? counts.device_bytes + bytes : INT64_MAX;
+    };
+    // Too little for the first allocation, and then for the last.
+    for (const std::int64_t room : {std::int64_t{0}, plan({}, m.model, {}, 2).device_bytes() - 1}) {
+      leave(room);
+      check_error<so::MemoryError>([&] { make_optimizer({}, group, m.model, {}, device); },
+                                   {"rank 1 has no room"});
+    }
+    leave(1 << 20);
+    const auto opt = make_optimizer({}, group, m.model, {}, device);
+    opt->set_all(1);
+    leave(0);
+    check_error<so::MemoryError>([&] { opt->snapshot(1); }, {"rank 1 has no room"});
+    CHECK(opt->step().applied);
+  });
+}
+
 TEST_CASE("Llama 2 7B is laid out past 2^31 elements per rank") {
   const so::Model model = read_shapes("llama2-7b");
   constexpr std::int64_t count = 6'738'415'616;

@@ -35,7 +35,7 @@ TEST_CASE("a view borrows its data") {
   CHECK(data[4] == 7);
   CHECK(read_only.data() == data.data());
   CHECK(read_only.size() == 6);
-  CHECK(read_only.shape()[1] == 3);
+  CHECK(std::vector(view.shape().begin(), view.shape().end()) == std::vector<std::int64_t>{2, 3});
   CHECK(read_only.device().kind() == so::DeviceKind::cpu);
 }
 
@@ -45,6 +45,7 @@ TEST_CASE("a model finds its parameters by name and by alias") {
   CHECK(m.model.find("a") == m.a);
   CHECK(m.model.find("head") == m.a);
   CHECK_FALSE(m.model.find("c"));
+  check_error([&] { (void)m.model.param("c"); }, {"no parameter 'c'"});
   CHECK(m.model.name(m.a) == "a");
   CHECK(m.model.params(m.second) == std::vector{m.b});
   CHECK(m.model.elements() == 1400);

@@ -134,6 +134,34 @@ TEST_CASE("an exception reaches the other ranks before anything changes, and is 
   }
 }
 
+TEST_CASE("the cause is rethrown also when unwinding it ends leases out of turn") {
+  const TwoUnits m;
+  std::latch others_done(2);
+  const RankBody body = [&](AnyOptimizer& opt, so::Group& group) {
+    opt.set_all(1);
+    const auto pass = [&] {
+      const auto tied = opt.backward(m.first);
+      if (group.rank() == 1) throw std::out_of_range("bad token");
+      opt.forward(m.second)->end();
+      tied->end();
+      opt.step();
+    };
+    try {
+      pass();
+    } catch (const so::GroupError&) {
+      check_error<so::GroupError>([] { throw; },
+                                  {"rank 1 called end of backward(first) because of an exception"});
+      others_done.count_down();
+      throw;
+    } catch (...) {
+      others_done.wait();
+      std::this_thread::sleep_for(50ms);
+      throw;
+    }
+  };
+  CHECK_THROWS_WITH_AS(train({3, {.stage = 3}}, m.model, body), "bad token", std::out_of_range);
+}
+
 TEST_CASE("a stalled rank is named at the timeout") {
   const TwoUnits m;
   std::latch timed_out(2);

@@ -65,15 +65,17 @@ TEST_CASE("initialize asks each rank for its share alone, and for each element o
   }
 }
 
-TEST_CASE("a parameter whose initializer threw cannot be leased") {
+TEST_CASE("an initializer that throws fails the call on all ranks, even if it is tried again") {
   const TwoUnits m;
-  train({.ranks = 1}, m.model, [&](AnyOptimizer& opt, so::Group&) {
-    opt.set_all(1);
-    CHECK_THROWS_AS(
-        opt.initialize(
-            m.a, [](std::int64_t, std::span<float>) { throw std::range_error("short file"); }),
-        std::range_error);
-    check_error([&] { opt.forward(m.first); }, {"'a' was never set"});
+  train({}, m.model, [&](AnyOptimizer& opt, so::Group& group) {
+    if (group.rank() == 0) {
+      const auto broken = [](std::int64_t, std::span<float>) {
+        throw std::range_error("short file");
+      };
+      CHECK_THROWS_AS(opt.initialize(m.a, broken), std::range_error);
+    }
+    check_error<so::GroupError>([&] { opt.initialize(m.a, [](std::int64_t, std::span<float>) {}); },
+                                {"rank 0 called initialize(a)", "short file"});
   });
 }
 

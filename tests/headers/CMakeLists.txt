@@ -2,6 +2,12 @@
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
   ${PROJECT_SOURCE_DIR}/include/*.hpp)
 
+if(NOT shardopt_with_cuda)
+  list(FILTER headers EXCLUDE REGEX cuda)
+elseif(NOT shardopt_with_nccl)
+  list(FILTER headers EXCLUDE REGEX "nccl|communicator")
+endif()
+
 set(sources)
 foreach(header IN LISTS headers)
   string(MAKE_C_IDENTIFIER ${header} name)

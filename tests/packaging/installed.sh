@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: installed.sh BUILD_FOLDER
+# Usage: installed.sh BUILD_FOLDER WITH_CUDA
 # Installs, moves the installation, and trains the quickstart from a project outside the tree.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -24,3 +24,9 @@ configure -DEXTRA_COMPONENT=
 cmake --build "$work/build"
 "$work/build/quickstart" | tee "$work/log"
 awk 'NR == 1 { first = $NF } END { exit !(NR == 6 && $NF < first / 20) }' "$work/log"
+
+if [[ $2 == TRUE ]]; then
+  configure -DEXTRA_COMPONENT=cuda -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=OFF
+  cmake --build "$work/build" --target gpu_probe
+  LD_LIBRARY_PATH=$1/gpusim "$work/build/gpu_probe"
+fi

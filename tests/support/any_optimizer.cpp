@@ -68,10 +68,11 @@ void run_ranks(int ranks, const std::function<void(so::Group&)>& body) {
 void train(const Job& job, const so::Model& model,
            const std::function<void(AnyOptimizer&, so::Group&)>& body) {
   const auto devices = job.machine.devices(job.ranks);
-  run_ranks(job.ranks, [&](so::Group& group) {
-    INFO(to_string(job.policies), " on ", job.machine.name, ", rank ", group.rank(), " of ",
+  run_ranks(job.ranks, [&](so::Group& threads) {
+    INFO(to_string(job.policies), " on ", job.machine.name, ", rank ", threads.rank(), " of ",
          job.ranks);
-    const auto& device = devices[static_cast<std::size_t>(group.rank())];
+    const auto& device = devices[static_cast<std::size_t>(threads.rank())];
+    so::Group group = device->join(threads);
     body(*make_optimizer(job.policies, group, model, job.options, device), group);
   });
 }

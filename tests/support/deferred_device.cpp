@@ -79,6 +79,9 @@ class DeferredBackend final : public Backend {
   }
 
   Allocation allocate(Space space, std::int64_t bytes) override {
+    if (space == Space::device && bytes > device_.counts.capacity - device_.counts.device_bytes) {
+      throw so::MemoryError("has no room");
+    }
     Allocation memory = cpu_.allocate(space, bytes);
     (space == Space::host ? device_.counts.host_bytes : device_.counts.device_bytes) += bytes;
     if (space == Space::device) return {memory, flip(memory.get())};

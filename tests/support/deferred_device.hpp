@@ -11,6 +11,8 @@ namespace test {
 struct DeviceCounts {
   std::int64_t device_bytes = 0;
   std::int64_t host_bytes = 0;
+  /// An allocation that would take `device_bytes` past this fails.
+  std::int64_t capacity = INT64_MAX;
   std::int64_t bytes_to_host = 0;
   std::int64_t bytes_to_device = 0;
   std::int64_t bytes_between_devices = 0;

@@ -189,9 +189,8 @@ Outcome reference(const Script& script, int ranks, const Policies& policies) {
 void check_close(const Outcome& actual, const Outcome& expected, so::DType precision) {
   // A step moves a weight by about 0.01, and fp32 sums are off by 1e-7, amplified by lr / eps = 50.
   constexpr double absolute = 1e-5;
-  const double half_ulp = precision == so::DType::fp32   ? 0
-                          : precision == so::DType::fp16 ? 0x1p-11
-                                                         : 0x1p-8;
+  const double narrow_half_ulp = precision == so::DType::fp16 ? 0x1p-11 : 0x1p-8;
+  const double half_ulp = precision == so::DType::fp32 ? 0 : narrow_half_ulp;
   CHECK(worst_error(actual.masters, expected.masters, absolute, 0) <= 1);
   CHECK(worst_error(actual.leased, expected.leased, absolute, half_ulp) <= 1);
   REQUIRE(actual.results.size() == expected.results.size());

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <shardopt/device.hpp>
+#include <shardopt/group.hpp>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,8 @@ class TestDevice {
   virtual ~TestDevice() = default;
 
   [[nodiscard]] virtual so::Device device() = 0;
+  /// Collective. The group that an optimizer on this device uses.
+  virtual so::Group join(so::Group& threads) { return threads; }
   virtual void write(void* target, const Bytes& bytes) = 0;
   /// The result is there after `finish`. Not waiting sooner is what lets a missing wait show.
   virtual std::shared_ptr<Bytes> read(const void* source, std::size_t bytes) = 0;

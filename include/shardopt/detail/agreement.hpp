@@ -1,7 +1,5 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
@@ -12,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "shardopt/detail/formatted.hpp"
 #include "shardopt/detail/kernels/exact_float.hpp"
 #include "shardopt/detail/lease_desk.hpp"
 #include "shardopt/detail/require.hpp"
@@ -74,7 +73,7 @@ class Agreement {
   [[nodiscard]] std::string explain(const Verdict& verdict) const {
     if (verdict.skip_reason == SkipReason::zero_weight) return "the ranks' weights summed to 0";
     if (verdict.skip_reason == SkipReason::norm_too_large) {
-      return fmt::format("the gradient norm, {}, was above skip_above_norm", verdict.grad_norm);
+      return formatted("the gradient norm, {}, was above skip_above_norm", verdict.grad_norm);
     }
     for (int rank = 0; rank < runtime_.ranks(); ++rank) {
       const ShardNorm norm = ballot_of(rank).norm;
@@ -83,9 +82,10 @@ class Agreement {
       const std::string& name =
           model.name(model.params()[static_cast<std::size_t>(norm.bad_param)]);
       if (norm.bad_source == TileReport::no_source) {
-        return fmt::format("the gradient of '{}' overflowed in the sum over ranks", name);
+        return formatted("the gradient of '{}' overflowed in the sum over ranks", name);
       }
-      return fmt::format("the gradient of '{}' was not finite on rank {}", name, norm.bad_source);
+      return formatted("the gradient of '{}' was not finite {}", name,
+                       runtime_.transport().describe_source(norm.bad_source));
     }
     return "the gradient norm overflowed";
   }
@@ -123,7 +123,7 @@ class Agreement {
     const auto require_same = [&](std::string_view option, double Ballot::* field, bool same) {
       if (same) return;
       const auto text = [](double value) {
-        return value < 0 ? "not given" : fmt::format("{}", value);
+        return value < 0 ? "not given" : formatted("{}", value);
       };
       fail("step: {} is {} on rank 0, but {} on rank {}", option, text(first.*field),
            text(theirs.*field), rank);

@@ -3,8 +3,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 
 #include "shardopt/detail/kernels/jobs.hpp"
+#include "shardopt/device.hpp"
 
 namespace shardopt::detail {
 
@@ -53,6 +55,31 @@ class Backend {
   virtual void add(const AddJob& job, Stream stream) = 0;
   virtual void reduce(const ReduceJob& job, Stream stream) = 0;
   virtual void update(const UpdateKernel& kernel, const UpdateJob& job, Stream stream) = 0;
+
+  // What only some devices have to do.
+
+  /// Lets this device's kernels read `peer`'s memory. Throws DeviceError if they cannot.
+  virtual void reach(const Device& /*peer*/) {}
+  /// Throws UsageError if the device has no update kernel for this rule.
+  virtual void require_rule(std::string_view /*rule*/) {}
+  /// Throws UsageError, naming `what`, if `pointer` is not into this device's memory.
+  virtual void require_own(const void* /*pointer*/, std::string_view /*what*/) {}
+  /// Nested ranges for a profiler.
+  virtual void begin_range(const char* /*name*/) noexcept {}
+  virtual void end_range() noexcept {}
+};
+
+class ProfilerRange {
+ public:
+  ProfilerRange(Backend& backend, const char* name) : backend_(backend) {
+    backend.begin_range(name);
+  }
+  ProfilerRange(const ProfilerRange&) = delete;
+  ProfilerRange& operator=(const ProfilerRange&) = delete;
+  ~ProfilerRange() { backend_.end_range(); }
+
+ private:
+  Backend& backend_;
 };
 
 /// Repeated, this byte is a NaN in every element type.

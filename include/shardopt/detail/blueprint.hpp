@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "shardopt/detail/backend.hpp"
@@ -35,6 +36,7 @@ struct PolicyFacts {
   bool offloads_weights = false;
   std::size_t moments = 0;
   std::int64_t setting_bytes = 0;
+  std::string_view rule{};
 };
 
 /// Everything that is known before any memory is touched. Each part's Plan reserves its regions

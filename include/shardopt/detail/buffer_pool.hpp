@@ -1,7 +1,5 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -11,6 +9,7 @@
 #include <vector>
 
 #include "shardopt/detail/blueprint.hpp"
+#include "shardopt/detail/formatted.hpp"
 #include "shardopt/detail/require.hpp"
 #include "shardopt/detail/runtime.hpp"
 
@@ -40,7 +39,7 @@ class BufferPool {
     void weigh_against(Blueprint& blueprint, std::string_view what, std::int64_t saving) const {
       if (bytes_ == 0 || 2 * bytes_ < saving) return;
       const std::size_t largest = by_size_.front();
-      blueprint.add_note(fmt::format(
+      blueprint.add_note(formatted(
           "sharding the {} saves {}, but their lease buffers take {}. The largest unit is '{}' "
           "({}): split it, or lower max_open_leases",
           what, format_bytes(saving), format_bytes(bytes_),
@@ -127,7 +126,7 @@ class BufferPool {
     for (const Buffer& buffer : buffers_) {
       if (buffer.leases == 0 || !buffer.unit) continue;
       open +=
-          fmt::format("{}'{}'", open.empty() ? "" : ", ", model.name(model.units()[*buffer.unit]));
+          formatted("{}'{}'", open.empty() ? "" : ", ", model.name(model.units()[*buffer.unit]));
     }
     fail("cannot open a lease on '{}': max_open_leases is {}, and leases are open on {}",
          model.name(model.units()[unit]), limit, open);

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <memory>
@@ -13,6 +11,7 @@
 #include "shardopt/detail/lease_desk.hpp"
 #include "shardopt/detail/runtime.hpp"
 #include "shardopt/detail/step_counts.hpp"
+#include "shardopt/detail/transport/exchange.hpp"
 #include "shardopt/detail/whole_tensors.hpp"
 #include "shardopt/offload/resident_state.hpp"
 #include "shardopt/stage/parts.hpp"
@@ -29,16 +28,18 @@ class Engine final : public LeaseSource {
         : blueprint(std::move(the_blueprint)),
           weights(blueprint),
           gradients(blueprint),
-          state(blueprint) {}
+          state(blueprint),
+          staging(Exchange::plan(blueprint, gradients.type)) {}
 
     Blueprint blueprint;
     typename Weights::Plan weights;
     typename Gradients::Plan gradients;
     typename State::Plan state;
+    Staging staging;
   };
 
-  Engine(std::shared_ptr<Channel> channel, Plan plan, std::string_view policy_names)
-      : runtime_(std::move(channel), std::move(plan.blueprint), policy_names),
+  Engine(const Group& group, Plan plan, std::string_view policy_names)
+      : runtime_(group, std::move(plan.blueprint), plan.staging, policy_names),
         desk_(runtime_),
         weights_(plan.weights, runtime_),
         state_(plan.state, runtime_),
@@ -61,7 +62,7 @@ class Engine final : public LeaseSource {
     desk_.require_may_open(lease);
     weights_.require_room(lease.unit);
     if (backward) gradients_.require_room(lease.unit);
-    guarded([&] {
+    guarded(backward ? "shardopt backward" : "shardopt forward", [&] {
       log(backward ? "backward" : "forward", lease, is_collective(lease));
       lease.weights = weights_.open(lease.unit);
       if (backward) lease.gradients = gradients_.open(lease.unit);
@@ -77,8 +78,8 @@ class Engine final : public LeaseSource {
       const Call user_call = runtime_.channel().last_call();
       const bool starts_early = lease.last && !Gradients::collective;
       const std::string_view backward = starts_early ? "end of last backward" : "end of backward";
-      log(lease.backward ? backward : "end of forward", lease,
-          is_collective(lease) || starts_early);
+      log(lease.backward ? backward : "end of forward", lease, is_collective(lease) || starts_early,
+          cut_short);
       if (lease.backward) {
         desk_.complete_gradients(lease, cut_short);
         gradients_.close(lease.unit, lease.last);
@@ -86,7 +87,7 @@ class Engine final : public LeaseSource {
       weights_.close(lease.unit);
       if (cut_short) runtime_.channel().note(user_call);  // The exception came from there.
     } catch (...) {
-      fail_group();
+      runtime_.channel().fail_with_current_exception();
     }
   }
 
@@ -94,7 +95,7 @@ class Engine final : public LeaseSource {
   ShardNorm reduce_gradients() {
     runtime_.channel().throw_if_failed();
     desk_.require_none_open("step");
-    guarded([&] {
+    guarded("shardopt reduce", [&] {
       runtime_.channel().announce(runtime_.call("step"));
       gradients_.flush();
       runtime_.transport().drain();
@@ -114,7 +115,7 @@ class Engine final : public LeaseSource {
 
   /// Enqueues the update and the gather of each unit that has a gradient, in forward order.
   void update_weights(const Update& update) {
-    guarded([&] {
+    guarded("shardopt update", [&] {
       state_.begin_updates();
       for (std::size_t unit = 0; unit < unit_count(); ++unit) {
         if (!has_gradient(unit)) continue;
@@ -153,26 +154,17 @@ class Engine final : public LeaseSource {
     return Weights::collective || (lease.backward && Gradients::collective);
   }
 
-  void log(std::string_view function, const OpenLease& lease, bool collective) {
-    const Call call = runtime_.call(function, desk_.name(lease.unit), lease.unit);
+  void log(std::string_view function, const OpenLease& lease, bool collective,
+           bool cut_short = false) {
+    Call call = runtime_.call(function, desk_.name(lease.unit), lease.unit);
+    if (cut_short) call.mark_unwinding();
     collective ? runtime_.channel().announce(call) : runtime_.channel().note(call);
   }
 
-  void fail_group() {
-    runtime_.channel().fail(fmt::format("rank {} {} and failed: {}", runtime_.rank(),
-                                        runtime_.channel().last_call().describe(),
-                                        current_exception_text()));
-  }
-
-  /// Runs work that cannot be left half done. If it throws, no rank may go on.
   template <class Work>
-  void guarded(const Work& work) {
-    try {
-      work();
-    } catch (...) {
-      fail_group();
-      throw;
-    }
+  void guarded(const char* name, const Work& work) {
+    const ProfilerRange range(runtime_.backend(), name);
+    runtime_.channel().failing_together(work);
   }
 
   Runtime runtime_;

@@ -41,10 +41,9 @@ class LeaseDesk {
 
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
 
-  void mark_set(std::size_t param, bool set) {
-    if (is_set_[param] == set) return;
-    is_set_[param] = set;
-    units_[runtime_.layout().params[param].unit].unset += set ? -1 : 1;
+  void mark_set(std::size_t param) {
+    if (!is_set_[param]) --units_[runtime_.layout().params[param].unit].unset;
+    is_set_[param] = true;
   }
 
   void require_set(std::string_view call, ParamId param) const {

@@ -2,8 +2,6 @@
 
 // The checks that come before an optimizer allocates anything.
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -14,6 +12,7 @@
 #include <vector>
 
 #include "shardopt/detail/blueprint.hpp"
+#include "shardopt/detail/formatted.hpp"
 #include "shardopt/detail/require.hpp"
 #include "shardopt/detail/transport/channel.hpp"
 #include "shardopt/options.hpp"
@@ -66,11 +65,12 @@ inline void require_within_limits(const Blueprint& blueprint) {
 /// All that must be the same on every rank, one fact to a line.
 inline std::string describe(const Blueprint& blueprint, std::string_view policy_names) {
   const Options& options = blueprint.options;
-  std::string text = fmt::format("{}\n", policy_names);
+  std::string text = formatted("{}\n", policy_names);
   const auto line = [&](std::string_view name, const auto& value) {
-    text += fmt::format("{} = {}\n", name, value);
+    text += formatted("{} = {}\n", name, value);
   };
   line("device", blueprint.separate_memories() ? "cuda" : "cpu");
+  line("transport", blueprint.topology.transport == TransportKind::nccl ? "nccl" : "direct");
   line("adam.lr", options.adam.lr);
   line("adam.beta1", options.adam.beta1);
   line("adam.beta2", options.adam.beta2);
@@ -92,13 +92,13 @@ inline std::string describe(const Blueprint& blueprint, std::string_view policy_
   line("poison_leases", options.poison_leases);
 
   const Model& model = blueprint.model;
-  for (const UnitId unit : model.units()) text += fmt::format("unit '{}'\n", model.name(unit));
+  for (const UnitId unit : model.units()) text += formatted("unit '{}'\n", model.name(unit));
   for (const ParamId param : model.params()) {
     const ParamOptions& own = model.options(param);
-    text += fmt::format("'{}' {} in '{}' (weight_decay {}, lr_scale {}{})\n", model.name(param),
-                        to_string(model.shape(param)), model.name(model.unit(param)),
-                        own.weight_decay.value_or(options.adam.weight_decay), own.lr_scale,
-                        own.frozen ? ", frozen" : "");
+    text += formatted("'{}' {} in '{}' (weight_decay {}, lr_scale {}{})\n", model.name(param),
+                      to_string(model.shape(param)), model.name(model.unit(param)),
+                      own.weight_decay.value_or(options.adam.weight_decay), own.lr_scale,
+                      own.frozen ? ", frozen" : "");
     for (const std::string& alias : model.aliases(param)) line(alias, model.name(param));
   }
   return text + "no more parameters\n";

@@ -1,20 +1,19 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include <bit>
 #include <cstdint>
 #include <exception>
 #include <string>
 #include <string_view>
 
+#include "shardopt/detail/formatted.hpp"
 #include "shardopt/error.hpp"
 
 namespace shardopt::detail {
 
 template <class E = UsageError, class... Args>
-[[noreturn, gnu::cold]] void fail(fmt::format_string<const Args&...> format, const Args&... args) {
-  throw E(fmt::vformat(format, fmt::make_format_args(args...)));
+[[noreturn, gnu::cold]] void fail(Format<Args...> format, const Args&... args) {
+  throw E(formatted(format, args...));
 }
 
 /// The text of the exception being handled.

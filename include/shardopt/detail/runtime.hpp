@@ -10,7 +10,9 @@
 #include "shardopt/detail/blueprint.hpp"
 #include "shardopt/detail/cpu/cpu_backend.hpp"
 #include "shardopt/detail/preflight.hpp"
+#include "shardopt/detail/transport/allocate_together.hpp"
 #include "shardopt/detail/transport/channel.hpp"
+#include "shardopt/group.hpp"
 
 namespace shardopt::detail {
 
@@ -27,8 +29,9 @@ struct Held {
 class Runtime {
  public:
   /// `policy_names` lets the ranks check that they build the same optimizer.
-  Runtime(std::shared_ptr<Channel> channel, Blueprint blueprint, std::string_view policy_names)
-      : channel_(std::move(channel)), blueprint_(std::move(blueprint)) {
+  Runtime(const Group& group, Blueprint blueprint, const Staging& staging,
+          std::string_view policy_names)
+      : channel_(group.channel()), connector_(group.connector()), blueprint_(std::move(blueprint)) {
     require_within_limits(blueprint_);
     const Device& device = blueprint_.options.device;
     backend_ = device.opener() != nullptr ? device.opener()(device)
@@ -36,12 +39,15 @@ class Runtime {
     const Call set_up("Optimizer");
     require_same_on_all_ranks(*channel_, set_up, describe(blueprint_, policy_names));
     number_ = channel_->number_next_optimizer();
-    device_memory_ = backend_->allocate(Space::device, blueprint_.bytes(Arena::device));
-    host_memory_ = backend_->allocate(Space::host, blueprint_.bytes(Arena::host));
+    allocate_together(*channel_, set_up, [&] {
+      device_memory_ = backend_->allocate(Space::device, blueprint_.bytes(Arena::device));
+      host_memory_ = backend_->allocate(Space::host, blueprint_.bytes(Arena::host));
+    });
     // A unit has at most two gathers, trainable and frozen, and one reduction under way.
     const std::size_t max_transfers = (3 * layout().units.size()) + 1;
-    transport_ =
-        channel_->connect(set_up, *backend_, {blueprint_.bytes(Arena::shared), max_transfers});
+    transport_ = connector_->connect(set_up, *backend_,
+                                     {blueprint_.bytes(Arena::shared), max_transfers, device,
+                                      blueprint_.topology.transport, options().reduction, staging});
   }
 
   Runtime(const Runtime&) = delete;
@@ -50,7 +56,7 @@ class Runtime {
   /// Not collective. Work on the device must end before its memory is freed.
   ~Runtime() {
     try {
-      backend_->synchronize();
+      transport_->close();
     } catch (const Error& error) {
       channel_->fail(error.what());
     }
@@ -112,6 +118,7 @@ class Runtime {
 
  private:
   std::shared_ptr<Channel> channel_;
+  std::shared_ptr<Connector> connector_;
   Blueprint blueprint_;
   std::int64_t number_ = 0;
   std::unique_ptr<Backend> backend_;

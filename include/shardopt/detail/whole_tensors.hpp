@@ -10,11 +10,13 @@
 #include <utility>
 #include <vector>
 
+#include "shardopt/detail/formatted.hpp"
 #include "shardopt/detail/lease_desk.hpp"
 #include "shardopt/detail/require.hpp"
 #include "shardopt/detail/runtime.hpp"
 #include "shardopt/detail/state_arrays.hpp"
 #include "shardopt/detail/tensor_courier.hpp"
+#include "shardopt/detail/transport/allocate_together.hpp"
 #include "shardopt/snapshot.hpp"
 
 namespace shardopt::detail {
@@ -45,6 +47,9 @@ class WholeTensors {
     }
     if (runtime_.rank() == 0 && data == nullptr && shape.elements() > 0) {
       fail("set_weight: the view of '{}' has a null pointer", model.name(param));
+    }
+    if (device != Device() && data != nullptr) {
+      runtime_.backend().require_own(data, "set_weight: the view of '" + model.name(param) + "'");
     }
     // NOLINTNEXTLINE(*-const-cast): only read
     const Held source{
@@ -92,19 +97,22 @@ class WholeTensors {
       copy.offsets.push_back(bytes);
       bytes += runtime_.bytes(round_up(copy.model.shape(param).elements(), block_elements));
     }
-    const Call call = runtime_.call("snapshot", fmt::format("root {}", root));
+    const Call call = runtime_.call("snapshot", formatted("root {}", root));
     runtime_.settle(call);
     const bool is_root = runtime_.rank() == root;
-    if (is_root) copy.memory = runtime_.backend().allocate(Space::device, bytes);
+    allocate_together(runtime_.channel(), call, [&] {
+      if (is_root) copy.memory = runtime_.backend().allocate(Space::device, bytes);
+    });
+    copy.is_here = is_root;
     for (const ParamId param : copy.model.params()) {
       const std::size_t index = param.index();
       const Held target{is_root ? copy.memory.get() + copy.offsets[index] : nullptr,
                         {0, is_root ? copy.model.shape(param).elements() : 0},
                         runtime_.compute()};
-      TensorCourier courier(runtime_, call, index);
-      collect(courier, weights_.held(index), [&](std::int64_t first, std::span<float> values) {
-        courier.store(target, first, values);
-      });
+      collect(call, index, weights_.held(index),
+              [&](TensorCourier& courier, std::int64_t first, std::span<float> values) {
+                courier.store(target, first, values);
+              });
     }
     return copy;
   }
@@ -119,34 +127,39 @@ class WholeTensors {
     runtime_.settle(call);
     const ParamLayout& layout = runtime_.layout().params[index];
     weights_.invalidate(layout.unit);
-    desk_.mark_set(index, false);  // If `deliver` throws, half a tensor must not be leased.
-    TensorCourier courier(runtime_, call, index);
-    deliver(courier, [&](std::int64_t first, std::span<float> values) {
-      courier.store(weights_.held(index), first, values);
-      if (!layout.frozen) courier.store(state_.master(index), first, values);
+    runtime_.channel().failing_together([&] {
+      TensorCourier courier(runtime_, call, index);
+      deliver(courier, [&](std::int64_t first, std::span<float> values) {
+        courier.store(weights_.held(index), first, values);
+        if (!layout.frozen) courier.store(state_.master(index), first, values);
+      });
     });
     runtime_.channel().barrier(call);
-    desk_.mark_set(index, true);
+    desk_.mark_set(index);
   }
 
-  static void collect(TensorCourier& courier, const Held& source,
-                      const TensorCourier::ChunkFunction& consume) {
-    courier.from_owners(
-        [&](std::int64_t first, std::span<float> values) { courier.load(source, first, values); },
-        consume);
+  template <class Consume>
+  void collect(const Call& call, std::size_t param, const Held& source,
+               const Consume& consume) const {
+    runtime_.channel().failing_together([&] {
+      TensorCourier courier(runtime_, call, param);
+      courier.from_owners(
+          [&](std::int64_t first, std::span<float> values) { courier.load(source, first, values); },
+          [&](std::int64_t first, std::span<float> values) { consume(courier, first, values); });
+    });
   }
 
   std::vector<float> gather(std::string_view function, ParamId param, const Held& source,
                             std::size_t which = 0) {
     desk_.require_set(function, param);
+    std::vector<float> whole(static_cast<std::size_t>(runtime_.model().shape(param).elements()));
     const Call call = runtime_.call(function, runtime_.model().name(param),
                                     (param.index() * max_moments) + which);
     runtime_.settle(call);
-    std::vector<float> whole(static_cast<std::size_t>(runtime_.model().shape(param).elements()));
-    TensorCourier courier(runtime_, call, param.index());
-    collect(courier, source, [&](std::int64_t first, std::span<float> values) {
-      std::ranges::copy(values, whole.begin() + first);
-    });
+    collect(call, param.index(), source,
+            [&](TensorCourier& /*courier*/, std::int64_t first, std::span<float> values) {
+              std::ranges::copy(values, whole.begin() + first);
+            });
     return whole;
   }
 

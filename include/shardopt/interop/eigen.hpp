@@ -44,7 +44,7 @@ template <class T>
 auto matrix(const TensorView<T>& view) {
   using Matrix = Eigen::Matrix<std::remove_const_t<detail::EigenScalar<T>>, Eigen::Dynamic,
                                Eigen::Dynamic, Eigen::RowMajor>;
-  const Shape shape = view.shape();
+  const Shape& shape = view.shape();
   std::int64_t columns = 1;
   for (std::size_t axis = 1; axis < shape.size(); ++axis) columns *= shape[axis];
   return Eigen::Map<detail::ConstLike<T, Matrix>>(detail::eigen_data(view),

@@ -18,15 +18,18 @@ struct Update {
 class ResidentState : public GradientSink {
  public:
   struct Plan {
-    explicit Plan(Blueprint& blueprint, Space space = Space::device) : arrays(blueprint, space) {}
+    explicit Plan(Blueprint& blueprint, Space where = Space::device)
+        : space(where), arrays(blueprint, where) {}
 
+    Space space;
     StateArrays::Plan arrays;
   };
 
   ResidentState(const Plan& plan, Runtime& runtime)
-      : runtime_(runtime),
-        arrays_(plan.arrays, runtime),
-        updated_(runtime.backend().make_event()) {}
+      : runtime_(runtime), arrays_(plan.arrays, runtime), updated_(runtime.backend().make_event()) {
+    if (plan.space == Space::device)
+      runtime.backend().require_rule(runtime.blueprint().policies.rule);
+  }
   ResidentState(const ResidentState&) = delete;
   ResidentState& operator=(const ResidentState&) = delete;
   virtual ~ResidentState() = default;

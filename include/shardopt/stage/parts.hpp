@@ -41,6 +41,8 @@ template <class G>
 concept GradientHolder = requires(G gradients, std::size_t unit, bool last) {
   requires std::constructible_from<typename G::Plan, Blueprint&>;
   requires std::constructible_from<G, const typename G::Plan&, Runtime&, GradientSink&>;
+  // What goes on the wire.
+  requires std::same_as<decltype(G::Plan::type), DType>;
   { G::collective } -> std::convertible_to<bool>;
   gradients.require_room(unit);
   // A buffer for one contribution to the trainable range. The caller fills all its tensors.

@@ -19,12 +19,14 @@ class ReducedGradients {
 
   struct Plan {
     explicit Plan(Blueprint& blueprint)
-        : pool(blueprint, Arena::shared, [](const UnitLayout& u) { return u.trainable_shard; }) {
+        : type(blueprint.policies.compute),
+          pool(blueprint, Arena::shared, [](const UnitLayout& u) { return u.trainable_shard; }) {
       const Layout& layout = blueprint.layout;
       pool.weigh_against(blueprint, "gradients",
                          blueprint.compute_bytes(layout.ranks * layout.trainable_shards));
     }
 
+    DType type;
     BufferPool::Plan pool;
   };
 

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
+
+#include "shardopt/detail/formatted.hpp"
 
 namespace shardopt::detail {
 
@@ -30,12 +30,19 @@ class Call {
   [[nodiscard]] std::string describe() const {
     if (*this == Call()) return "made no call";
     if (*this == departure()) return "has returned";
-    std::string text = fmt::format("called {}({})", function_.data(), subject_.data());
-    if (optimizer_ > 1) text += fmt::format(" on optimizer {}", optimizer_);
-    return text;
+    std::string text = formatted("called {}({})", function_.data(), subject_.data());
+    if (optimizer_ > 1) text += formatted(" on optimizer {}", optimizer_);
+    return unwinding_ != 0 ? text + " because of an exception" : text;
   }
 
-  bool operator==(const Call&) const = default;
+  /// Notes that an exception made this call. It is still the same call.
+  void mark_unwinding() { unwinding_ = 1; }
+
+  /// All that makes two calls the same.
+  [[nodiscard]] std::string_view identity() const {
+    return {reinterpret_cast<const char*>(this), offsetof(Call, unwinding_)};
+  }
+  bool operator==(const Call& other) const { return identity() == other.identity(); }
 
  private:
   std::array<char, 24> function_{};
@@ -43,11 +50,12 @@ class Call {
   std::int64_t key_ = 0;
   /// Counts a group's optimizers from 1; 0 for a call on the group itself.
   std::int64_t optimizer_ = 0;
+  std::int64_t unwinding_ = 0;
 };
 
 inline std::string describe_mismatch(int rank, const Call& call, int other_rank,
                                      const Call& other_call) {
-  return fmt::format(
+  return formatted(
       "the ranks disagree: rank {} {}, while rank {} {}. All ranks must make these calls, in the "
       "same order",
       rank, call.describe(), other_rank, other_call.describe());

@@ -1,18 +1,18 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "shardopt/detail/backend.hpp"
+#include "shardopt/detail/formatted.hpp"
+#include "shardopt/detail/require.hpp"
 #include "shardopt/detail/transport/call.hpp"
 #include "shardopt/detail/transport/transport.hpp"
 #include "shardopt/error.hpp"
-#include "shardopt/topology.hpp"
 
 namespace shardopt::detail {
 
@@ -35,7 +35,6 @@ class Channel {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] Clock::duration timeout() const { return timeout_; }
   void set_timeout(Clock::duration timeout) { timeout_ = timeout; }
-  [[nodiscard]] virtual Topology topology() const = 0;
   /// This rank's share of its machine's cores.
   [[nodiscard]] virtual int cores() const = 0;
 
@@ -56,15 +55,13 @@ class Channel {
   virtual std::uint64_t agreed() = 0;
 
   // These announce `call` and wait. They succeed on all ranks, or throw GroupError on all.
-  void barrier(const Call& call) {
+  virtual void barrier(const Call& call) {
     announce(call);
     wait_until([&] { return agreed() >= announced_; });
   }
   virtual void all_gather(const Call& call, std::span<const std::byte> mine,
                           std::span<std::byte> all) = 0;
   virtual void broadcast(const Call& call, std::span<std::byte> bytes, int root) = 0;
-  virtual std::unique_ptr<Transport> connect(const Call& call, Backend& backend,
-                                             const TransportNeeds& needs) = 0;
 
   /// Makes every rank's current or next call throw GroupError. The first message stays.
   virtual void fail(const std::string& message) = 0;
@@ -74,9 +71,10 @@ class Channel {
   }
 
   /// Waits until `ready()`. Meanwhile it moves the transfers of all this group's optimizers along,
-  /// since another rank may be waiting for one of them.
+  /// since another rank may be waiting for one of them. `poll` is for a condition that changes with
+  /// no `wake()`.
   template <class Ready>
-  void wait_until(const Ready& ready) {
+  void wait_until(const Ready& ready, Clock::duration poll = std::chrono::hours(1)) {
     if (ready()) return;
     const Clock::time_point deadline = Clock::now() + timeout_;
     for (;;) {
@@ -86,8 +84,31 @@ class Channel {
       for (Transport* transport : transports_) transport->progress();
       if (ready()) return;
       if (had_failed) throw GroupError(report_failure());
-      if (!sleep(seen, deadline)) fail(describe_stall());
+      const Clock::time_point now = Clock::now();
+      now < deadline ? sleep(seen, std::min(deadline, now + poll)) : fail_as_stalled();
     }
+  }
+
+  void fail_with_current_exception() {
+    fail(formatted("rank {} {} and then threw: {}", rank_, last_call_.describe(),
+                   current_exception_text()));
+  }
+
+  /// Runs work that no rank may leave half done. If it throws, the group fails, so that a caller
+  /// who catches the exception cannot pair its next call with the rest of the others' work.
+  template <class Work>
+  void failing_together(const Work& work) {
+    try {
+      work();
+    } catch (...) {
+      fail_with_current_exception();
+      throw;
+    }
+  }
+
+  void fail_as_stalled() {
+    fail(formatted("timeout: rank {} {} and waited {:g} s for {}", rank_, last_call_.describe(),
+                   std::chrono::duration<double>(timeout_).count(), describe_laggards()));
   }
 
   /// Makes the other ranks check what they wait for.
@@ -99,9 +120,9 @@ class Channel {
  private:
   virtual void post(const Call& call) = 0;
   virtual std::uint64_t wakeups() = 0;
-  /// Returns once `wakeups()` may differ from `seen`, or false at the deadline.
-  virtual bool sleep(std::uint64_t seen, Clock::time_point deadline) = 0;
-  virtual std::string describe_stall() = 0;
+  /// Returns once `wakeups()` may differ from `seen`, or at the deadline.
+  virtual void sleep(std::uint64_t seen, Clock::time_point deadline) = 0;
+  virtual std::string describe_laggards() = 0;
   virtual std::string report_failure() = 0;
 
   int rank_;

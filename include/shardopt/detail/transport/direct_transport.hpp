@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <string>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -19,13 +20,14 @@ namespace shardopt::detail {
 /// What one rank shows to the ranks that can read its memory.
 struct Port {
   Port(Backend& backend, const TransportNeeds& needs)
-      : memory(backend.allocate(Space::device, needs.shared_bytes)) {
+      : device(needs.device), memory(backend.allocate(Space::device, needs.shared_bytes)) {
     for (std::size_t i = 0; i < needs.max_transfers; ++i) {
       ready.push_back(backend.make_event());
       done.push_back(backend.make_event());
     }
   }
 
+  Device device;
   Allocation memory;
   /// The transfers whose `ready` event, and whose `done` event, has been recorded.
   std::atomic<std::uint64_t> started{0};
@@ -93,6 +95,12 @@ class DirectTransport final : public Transport {
       backend_.record(self_.done[at], Stream::transfer);
       publish(&Port::issued, next);
     }
+  }
+
+  void close() override { backend_.synchronize(); }
+
+  [[nodiscard]] std::string describe_source(int source) const override {
+    return "on rank " + std::to_string(source);
   }
 
  private:

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <array>
 #include <chrono>
@@ -14,6 +12,7 @@
 #include <vector>
 
 #include "shardopt/detail/cpu/cores.hpp"
+#include "shardopt/detail/transport/allocate_together.hpp"
 #include "shardopt/detail/transport/channel.hpp"
 #include "shardopt/detail/transport/direct_transport.hpp"
 #include "shardopt/detail/transport/thread_hub.hpp"
@@ -39,12 +38,14 @@ struct ThreadCommons {
 };
 
 /// A rank that is a thread.
-class ThreadChannel final : public Channel {
+class ThreadChannel final : public Channel, public Connector {
  public:
   ThreadChannel(std::shared_ptr<ThreadCommons> commons, int rank, int size)
       : Channel(rank, size), commons_(std::move(commons)), hub_(commons_->hub) {}
 
-  [[nodiscard]] Topology topology() const override { return {.ranks_per_machine = size()}; }
+  [[nodiscard]] Topology topology(const Options& /*options*/) const override {
+    return {.ranks_per_machine = size()};
+  }
   [[nodiscard]] int cores() const override { return std::max(1, usable_cores() / size()); }
 
   std::uint64_t agreed() override { return hub_.agreed(); }
@@ -74,7 +75,8 @@ class ThreadChannel final : public Channel {
 
   std::unique_ptr<Transport> connect(const Call& call, Backend& backend,
                                      const TransportNeeds& needs) override {
-    const auto mine = std::make_shared<Port>(backend, needs);
+    std::shared_ptr<Port> mine;
+    allocate_together(*this, call, [&] { mine = std::make_shared<Port>(backend, needs); });
     next_round();
     mailbox(rank()).port = mine;
     barrier(call);
@@ -82,6 +84,9 @@ class ThreadChannel final : public Channel {
     ports.reserve(commons_->mailboxes.size());
     for (int from = 0; from < size(); ++from) ports.push_back(mailbox(from).port.lock());
     barrier(call);  // No rank may drop its port before all have taken hold of it.
+    failing_together([&] {
+      for (const auto& port : ports) backend.reach(port->device);
+    });
     return std::make_unique<DirectTransport>(*this, backend, std::move(ports));
   }
 
@@ -110,16 +115,12 @@ class ThreadChannel final : public Channel {
   }
 
   std::uint64_t wakeups() override { return hub_.wakeups(); }
-  bool sleep(std::uint64_t seen, Clock::time_point deadline) override {
-    return hub_.sleep(seen, deadline);
+  void sleep(std::uint64_t seen, Clock::time_point deadline) override {
+    hub_.sleep(seen, deadline);
   }
   std::string report_failure() override { return hub_.report_failure(); }
 
-  std::string describe_stall() override {
-    return fmt::format("timeout: rank {} {} and waited {:g} s for {}", rank(),
-                       last_call().describe(), std::chrono::duration<double>(timeout()).count(),
-                       hub_.describe_laggards(rank()));
-  }
+  std::string describe_laggards() override { return hub_.describe_laggards(rank()); }
 
   std::shared_ptr<ThreadCommons> commons_;
   ThreadHub& hub_;

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -13,6 +11,7 @@
 #include <vector>
 
 #include "shardopt/detail/cpu/cores.hpp"
+#include "shardopt/detail/formatted.hpp"
 #include "shardopt/detail/transport/call.hpp"
 
 namespace shardopt::detail {
@@ -82,10 +81,10 @@ class ThreadHub {
     for (int other = 0; other < size_; ++other) {
       const Position& position = ranks_[static_cast<std::size_t>(other)];
       if (other == rank || (some_behind && position.calls > agreed_)) continue;
-      text += fmt::format("{}rank {}, which last {}", text.empty() ? "" : "; ", other,
-                          position.last_call.describe());
+      text += formatted("{}rank {}, which last {}", text.empty() ? "" : "; ", other,
+                        position.last_call.describe());
     }
-    return text;
+    return text.empty() ? "its device" : text;
   }
 
   void wake() {
@@ -97,18 +96,17 @@ class ThreadHub {
     woken_.notify_all();
   }
 
-  bool sleep(std::uint64_t seen, Clock::time_point deadline) {
+  void sleep(std::uint64_t seen, Clock::time_point deadline) {
     // With a core for each rank, a short poll saves the cost of being woken.
     const Clock::time_point poll_until = Clock::now() + std::chrono::microseconds(50);
     while (may_spin_ && Clock::now() < poll_until) {
-      if (wakeups_ != seen) return Clock::now() < deadline;
+      if (wakeups_ != seen || Clock::now() >= deadline) return;
       std::this_thread::yield();
     }
     std::unique_lock lock(mutex_);
     ++sleepers_;
     woken_.wait_until(lock, deadline, [&] { return wakeups_ != seen; });
     --sleepers_;
-    return Clock::now() < deadline;
   }
 
  private:

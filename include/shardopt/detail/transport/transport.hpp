@@ -2,10 +2,16 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <string>
 
 #include "shardopt/detail/backend.hpp"
 #include "shardopt/detail/extent.hpp"
 #include "shardopt/detail/kernels/jobs.hpp"
+#include "shardopt/detail/transport/call.hpp"
+#include "shardopt/device.hpp"
+#include "shardopt/options.hpp"
+#include "shardopt/topology.hpp"
 
 namespace shardopt::detail {
 
@@ -26,8 +32,8 @@ class GradientSink {
 };
 
 struct ReduceScatter {
-  /// This rank's gradient: one shard for each rank, in the transport's memory.
-  const std::byte* whole = nullptr;
+  /// This rank's gradient: one shard for each rank, in the transport's memory. It may be clobbered.
+  std::byte* whole = nullptr;
   DType type = DType::fp32;
   std::int64_t shard_elements = 0;
   std::size_t unit = 0;
@@ -41,11 +47,24 @@ struct AllGather {
   std::int64_t shard_bytes = 0;
 };
 
+/// Where slices from other ranks land, if they cannot be read in place.
+struct Staging {
+  /// In the transport's memory.
+  std::int64_t offset = 0;
+  /// Elements of a shard per exchange.
+  std::int64_t chunk = 0;
+  DType type = DType::fp32;
+};
+
 struct TransportNeeds {
   /// The device memory that other ranks read.
   std::int64_t shared_bytes = 0;
   /// The most transfers that are unfinished at any time.
   std::size_t max_transfers = 0;
+  Device device{};
+  TransportKind kind = TransportKind::threads;
+  Reduction reduction = Reduction::exact;
+  Staging staging{};
 };
 
 /// Moves one optimizer's tensors between the ranks. All ranks start the same transfers in the same
@@ -75,6 +94,26 @@ class Transport {
 
   /// Does what can be done without waiting.
   virtual void progress() = 0;
+  /// Local, and the last call. Holds the calling thread until the device no longer uses the memory.
+  virtual void close() = 0;
+
+  /// Whose gradient a sink's source is, as in "on rank 3".
+  [[nodiscard]] virtual std::string describe_source(int source) const = 0;
+};
+
+/// Makes the transports of a group's optimizers.
+class Connector {
+ public:
+  Connector() = default;
+  Connector(const Connector&) = delete;
+  Connector& operator=(const Connector&) = delete;
+  virtual ~Connector() = default;
+
+  /// Local. What an optimizer with these options must plan for. Throws UsageError if it cannot run.
+  [[nodiscard]] virtual Topology topology(const Options& options) const = 0;
+  /// Collective.
+  virtual std::unique_ptr<Transport> connect(const Call& call, Backend& backend,
+                                             const TransportNeeds& needs) = 0;
 };
 
 }  // namespace shardopt::detail

@@ -1,0 +1,114 @@
+// The two kernels and the offloaded step on one GPU, each beside a device copy.
+
+#include <shardopt/cuda/kernels.hpp>
+#include <shardopt/shardopt.hpp>
+
+#include "gpu.hpp"
+
+namespace bench {
+namespace {
+
+using Half = so::bfloat16;
+
+constexpr so::AdamOptions adam{.lr = 0.125, .weight_decay = 0.5};
+/// Adam's first step moves a weight of 1 by the rate, after its decay.
+constexpr double first_result = 1 - (0.125 * 0.5) - 0.125;
+
+template <class Work>
+void measure_beside_copy(benchmark::State& state, Gpu& gpu, const Work& work, std::int64_t bytes) {
+  const std::int64_t copied = std::min(bytes, std::int64_t{4} << 30U);
+  const auto probe = gpu.copy_probe(copied);
+  BesideProbe timer;
+  for ([[maybe_unused]] const auto iteration : state)
+    state.SetIterationTime(timer.round(work, probe));
+  timer.report(state, bytes, copied);
+}
+
+/// The largest of 10^9 parameters, a tenth of that and so on, that leaves the GPU some room.
+std::int64_t that_fit(std::int64_t parameters, std::int64_t bytes_each) {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  so::detail::gpu::check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+  while (2 * parameters * bytes_each > static_cast<std::int64_t>(free)) parameters /= 10;
+  return parameters;
+}
+
+void update(benchmark::State& state) {
+  Gpu gpu(0);
+  const std::int64_t size = that_fit(state.range(0), 18);
+  const so::cuda::AdamTensors<Half> tensors{
+      gpu.fill(gpu.array<float>(size), 4), gpu.fill(gpu.array<float>(size), 1),
+      gpu.array<float>(size), gpu.array<float>(size), gpu.array<Half>(size)};
+  const auto work = [&] {
+    so::cuda::adam_update(tensors, adam, 1, 0.25F);
+    gpu.backend.synchronize();
+  };
+  work();
+  require_answer("the weight", gpu.last(tensors.weights), first_result);
+  measure_beside_copy(state, gpu, work, 30 * size);
+  state.counters["parameters"] = static_cast<double>(size);
+}
+
+void reduce_8_sources(benchmark::State& state) {
+  Gpu gpu(0);
+  const std::int64_t size = state.range(0);
+  std::array<so::TensorView<const Half>, 8> sources;
+  for (auto& source : sources) source = gpu.fill(gpu.array<Half>(size), 0.5F);
+  const auto sum = gpu.array<float>(size);
+  const auto squares = gpu.array<double>(so::cuda::tile_count(size));
+  const auto work = [&] {
+    so::cuda::reduce_scatter<Half>(sources, sum, squares);
+    gpu.backend.synchronize();
+  };
+  work();
+  require_answer("the sum", gpu.last(sum), 4);
+  require_answer("the sum of squares", gpu.last(squares), 16.0 * so::detail::tile_elements);
+  measure_beside_copy(state, gpu, work, 20 * size);
+}
+
+/// A whole step on one rank, with clipping, from the end of backward to weights that can be read.
+/// It counts the 30 bytes per parameter that the update alone needs.
+template <class Stage, class Offload>
+void step(benchmark::State& state) {
+  constexpr int units = 8;
+  const std::int64_t size = state.range(0);
+  so::Model model;
+  for (int unit = 0; unit < units; ++unit) {
+    model.add_param(model.add_unit(std::to_string(unit)), std::to_string(unit), {size / units});
+  }
+  Gpu gpu(0);
+  so::run_ranks(1, [&](so::Group& group) {
+    so::Optimizer<Stage, so::Bf16, Offload> opt(
+        group, model, {.adam = adam, .max_grad_norm = 1, .device = gpu.device});
+    for (const so::ParamId param : model.params()) {
+      opt.initialize(
+          param, [](std::int64_t, std::span<float> values) { std::ranges::fill(values, 1.0F); });
+    }
+    const auto work = [&](bool writes_gradients) {
+      for (const so::ParamId param : model.params()) {
+        const auto lease = opt.backward(model.unit(param));
+        const auto gradient = lease.grad(param, so::overwrite);
+        if (writes_gradients) gpu.fill(gradient, 1);
+      }
+      if (!opt.step().applied) so::detail::fail<so::Error>("the step was skipped");
+      const auto lease = opt.forward(model.units().back());
+      return gpu.last(lease.weight(model.params().back()));
+    };
+    require_answer("the weight", work(true), first_result);
+    // The buffers still hold those gradients, and the peer is not timed writing its own either.
+    measure_beside_copy(state, gpu, [&] { work(false); }, 30 * size);
+    state.counters["parameters"] = static_cast<double>(size);
+  });
+}
+
+BENCHMARK(update)->Apply([](auto* cases) { on_gpu(cases, 1'000'000'000); });
+BENCHMARK(reduce_8_sources)->Apply([](auto* cases) { on_gpu(cases, 128 << 20); });
+BENCHMARK_TEMPLATE(step, so::Stage1, so::NoOffload)->Name("step")->Apply([](auto* cases) {
+  on_gpu(cases, 256 << 20);
+});
+BENCHMARK_TEMPLATE(step, so::Stage2, so::CpuOffload)
+    ->Name("offloaded_step")
+    ->Apply([](auto* cases) { on_gpu(cases, 256 << 20); });
+
+}  // namespace
+}  // namespace bench

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+#include <variant>
+
+namespace spirals {
+
+struct Flags {
+  int ranks = 2;
+  int stage = 3;
+  std::string offload = "none";
+  int steps = 200;
+  bool nccl = false;
+};
+
+/// The flags or, after printing the help or an error, the exit status.
+std::variant<Flags, int> parse_flags(int argc, const char* const* argv);
+
+}  // namespace spirals

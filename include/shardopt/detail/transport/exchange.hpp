@@ -1,0 +1,198 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "shardopt/detail/backend.hpp"
+#include "shardopt/detail/blueprint.hpp"
+#include "shardopt/detail/extent.hpp"
+#include "shardopt/detail/formatted.hpp"
+#include "shardopt/detail/kernels/jobs.hpp"
+#include "shardopt/detail/transport/transport.hpp"
+
+namespace shardopt::detail {
+
+struct Message {
+  enum class Direction : std::uint8_t { send, receive };
+
+  Direction direction;
+  std::byte* data;
+  std::int64_t bytes;
+  int peer;
+};
+
+/// A reduce-scatter by messages, with the bits of one that reads the ranks' memory. It says what to
+/// send for one chunk of the shards; a transport does the sending, and calls the phases in order.
+/// Between two ranks, messages match in the order given. A rank may send to itself.
+///
+/// Up to 8 ranks, each sends every other its slice. With more, that would cost up to 8 times the
+/// traffic of a ring between 8-GPU machines. So each run of 8 first shares out all destinations and
+/// sums for them, and only those fp32 partial sums cross between runs.
+class Exchange {
+ public:
+  /// Reserves the staging buffer, if the blueprint's transport needs one.
+  static Staging plan(Blueprint& blueprint, DType wire) {
+    const int ranks = blueprint.layout.ranks;
+    const bool own_sum = blueprint.topology.transport == TransportKind::nccl &&
+                         blueprint.options.reduction == Reduction::native;
+    if (blueprint.topology.transport == TransportKind::threads || own_sum) return {};
+    std::int64_t largest = 0;
+    for (const UnitLayout& unit : blueprint.layout.units)
+      largest = std::max(largest, unit.trainable_shard);
+    const Staging staging = fit(ranks, wire, largest);
+    const Region region =
+        blueprint.reserve(Arena::shared, &MemoryUse::buffers, bytes(ranks, staging));
+    return {region.offset, staging.chunk, wire};
+  }
+
+  /// The staging for shards of up to `largest` elements: about 32 MiB, and whole tiles.
+  static Staging fit(int ranks, DType wire, std::int64_t largest) {
+    constexpr std::int64_t budget = std::int64_t{32} << 20U;
+    const std::int64_t tiles =
+        budget / std::max<std::int64_t>(1, bytes(ranks, {0, tile_elements, wire}));
+    return {0, std::min(largest, std::max<std::int64_t>(1, tiles) * tile_elements), wire};
+  }
+
+  /// The same on all ranks: the last run may be shorter, and its members then serve more ranks.
+  static std::int64_t bytes(int ranks, const Staging& staging) {
+    if (ranks <= ranks_per_run) return (ranks - 1) * staging.chunk * size_of(staging.type);
+    return std::max(Areas(ranks, ranks_per_run, staging).end,
+                    Areas(ranks, run_around(ranks - 1, ranks).size(), staging).end);
+  }
+
+  Exchange(int rank, int ranks, const Staging& staging, std::byte* memory, Backend& backend)
+      : rank_(rank),
+        ranks_(ranks),
+        run_(run_around(rank, ranks)),
+        staging_(staging),
+        areas_(ranks, run_.size(), staging),
+        inbox_(memory + staging.offset),
+        backend_(backend) {
+    messages_.reserve((2 * static_cast<std::size_t>(ranks)) + (2 * std::size_t{ranks_per_run}));
+    sources_.reserve(static_cast<std::size_t>(ranks));
+  }
+
+  [[nodiscard]] std::int64_t chunk() const { return staging_.chunk; }
+
+  /// Phase 1: the slices, within this rank's run.
+  const std::vector<Message>& slices(const ReduceScatter& transfer, Extent part) {
+    messages_.clear();
+    const std::int64_t size = part.size() * size_of(transfer.type);
+    for (int to = 0; to < ranks_; ++to) {
+      const int summer = summer_for(to, run_);
+      if (two_levels() || to != rank_) {
+        messages_.push_back({Message::Direction::send, slice(transfer, part, to), size, summer});
+      }
+    }
+    std::byte* next = inbox_;
+    for (auto from = static_cast<int>(run_.begin); from < run_.end; ++from) {
+      if (!two_levels() && from == rank_) continue;
+      for (std::int64_t i = 0; i < served(); ++i, next += size) {
+        messages_.push_back({Message::Direction::receive, next, size, from});
+      }
+    }
+    return messages_;
+  }
+
+  /// Phase 2, once the slices have arrived: sums them, and gives the partial sums to send on.
+  /// With one run there are none.
+  const std::vector<Message>& partial_sums(Extent part) {
+    messages_.clear();
+    if (!two_levels()) return messages_;
+    const std::int64_t elements = served() * part.size();
+    point_at(inbox_, run_.size(), elements * size_of(staging_.type));
+    backend_.reduce({.tiles = TileList::over(elements),
+                     .sources = {sources_.data(), static_cast<int>(run_.size()), staging_.type},
+                     .sum = reinterpret_cast<float*>(inbox_ + areas_.sums_out),
+                     .reports = reinterpret_cast<TileReport*>(inbox_ + areas_.reports)},
+                    Stream::transfer);
+
+    const std::int64_t size = part.size() * size_of(DType::fp32);
+    for (std::int64_t i = 0; i < served(); ++i) {
+      messages_.push_back({Message::Direction::send, inbox_ + areas_.sums_out + (i * size), size,
+                           static_cast<int>(rank_ - run_.begin + (i * run_.size()))});
+    }
+    for (int run = 0; run < runs(); ++run) {
+      messages_.push_back({Message::Direction::receive, inbox_ + areas_.sums_in + (run * size),
+                           size, summer_for(rank_, run_around(run * ranks_per_run, ranks_))});
+    }
+    return messages_;
+  }
+
+  /// Phase 3, once those have arrived: hands this rank's part to the sink.
+  void deliver(const ReduceScatter& transfer, Extent part) {
+    if (two_levels()) {
+      point_at(inbox_ + areas_.sums_in, runs(), part.size() * size_of(DType::fp32));
+      transfer.sink->receive(transfer.unit, part, {sources_.data(), runs(), DType::fp32, runs()});
+    } else {
+      point_at(inbox_, ranks_ - 1, part.size() * size_of(transfer.type));
+      sources_.insert(sources_.begin() + rank_, slice(transfer, part, rank_));
+      transfer.sink->receive(transfer.unit, part, {sources_.data(), ranks_, transfer.type});
+    }
+  }
+
+  [[nodiscard]] std::string describe_source(int source) const {
+    if (!two_levels()) return formatted("on rank {}", source);
+    const Extent run = run_around(source * ranks_per_run, ranks_);
+    return formatted("on one of ranks {} to {}, or in their sum", run.begin, run.end - 1);
+  }
+
+ private:
+  /// The staging buffer with two levels: the slices come first.
+  struct Areas {
+    Areas(int ranks, std::int64_t run_size, const Staging& staging) {
+      const std::int64_t served = divide_up(ranks, run_size) * staging.chunk;
+      sums_out = run_size * served * size_of(staging.type);
+      sums_in = sums_out + (served * size_of(DType::fp32));
+      reports = sums_in + (divide_up(ranks, ranks_per_run) * staging.chunk * size_of(DType::fp32));
+      end = reports + (divide_up(served, tile_elements) * std::int64_t{sizeof(TileReport)});
+    }
+
+    std::int64_t sums_out;
+    std::int64_t sums_in;
+    std::int64_t reports;
+    std::int64_t end;
+  };
+
+  static Extent run_around(int rank, int ranks) {
+    const int first = rank - (rank % ranks_per_run);
+    return {first, std::min(first + ranks_per_run, ranks)};
+  }
+
+  /// The member of `run` that sums the run's slices for rank `to`.
+  static int summer_for(int to, Extent run) {
+    return static_cast<int>(run.begin + (to % run.size()));
+  }
+
+  [[nodiscard]] bool two_levels() const { return ranks_ > ranks_per_run; }
+  [[nodiscard]] int runs() const { return static_cast<int>(divide_up(ranks_, ranks_per_run)); }
+  /// The number of ranks that this one sums for.
+  [[nodiscard]] std::int64_t served() const {
+    return divide_up(ranks_ - (rank_ - run_.begin), run_.size());
+  }
+
+  static std::byte* slice(const ReduceScatter& transfer, Extent part, int to) {
+    return transfer.whole +
+           (((to * transfer.shard_elements) + part.begin) * size_of(transfer.type));
+  }
+
+  void point_at(const std::byte* first, std::int64_t count, std::int64_t stride) {
+    sources_.clear();
+    for (std::int64_t i = 0; i < count; ++i) sources_.push_back(first + (i * stride));
+  }
+
+  int rank_;
+  int ranks_;
+  Extent run_;
+  Staging staging_;
+  Areas areas_;
+  std::byte* inbox_;
+  Backend& backend_;
+  std::vector<Message> messages_;
+  std::vector<const void*> sources_;
+};
+
+}  // namespace shardopt::detail

@@ -1,0 +1,38 @@
+// Adds a contribution to a rank's whole gradient, at stages 0 and 1.
+
+#include "pack.cuh"
+#include "shardopt/detail/cuda/launch.hpp"
+
+namespace shardopt::detail::gpu {
+namespace {
+
+struct AddArguments {
+  AddJob job;
+  TileList tiles;
+  bool aligned;
+};
+
+template <class Target, class Source>
+__global__ void __launch_bounds__(block_threads)
+    add_kernel(const __grid_constant__ AddArguments arguments) {
+  const AddJob& job = arguments.job;
+  for_each_pack(arguments.tiles[blockIdx.x], arguments.aligned, [&](std::int64_t at, auto access) {
+    Target* target = static_cast<Target*>(job.target) + at;
+    Pack sum = access.load(static_cast<const Source*>(job.source) + at);
+    if (job.accumulate) sum += access.load(target);
+    access.store(sum, target);
+  });
+}
+
+}  // namespace
+
+cudaError_t launch_add(const AddJob& job, cudaStream_t stream) {
+  const AddArguments arguments{job, TileList::over(job.elements),
+                               all_aligned(job.target, job.source)};
+  return with_element_type(job.source_type, [&]<class T>(T) {
+    return launch(job.target_type == DType::fp32 ? add_kernel<float, T> : add_kernel<T, T>,
+                  arguments.tiles.size, arguments, stream);
+  });
+}
+
+}  // namespace shardopt::detail::gpu

@@ -1,0 +1,141 @@
+#pragma once
+
+// What all kernels share: a block per tile, and 8 consecutive elements per thread and pass.
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "shardopt/detail/kernels/jobs.hpp"
+#include "shardopt/numbers.hpp"
+
+namespace shardopt::detail::gpu {
+
+inline constexpr int block_threads = 128;
+/// 16 bytes of a 16-bit type, and twice that of fp32.
+inline constexpr int pack_elements = 8;
+inline constexpr int pass_elements = block_threads * pack_elements;
+
+/// The number type of update rules. The intrinsics round once, and are never fused.
+struct Exact {
+  Exact() = default;
+  __device__ explicit Exact(float given) : value(given) {}
+
+  float value;
+};
+
+__device__ inline Exact operator+(Exact a, Exact b) { return Exact(__fadd_rn(a.value, b.value)); }
+__device__ inline Exact operator-(Exact a, Exact b) { return Exact(__fsub_rn(a.value, b.value)); }
+__device__ inline Exact operator*(Exact a, Exact b) { return Exact(__fmul_rn(a.value, b.value)); }
+__device__ inline Exact operator/(Exact a, Exact b) { return Exact(__fdiv_rn(a.value, b.value)); }
+__device__ inline Exact sqrt(Exact a) { return Exact(__fsqrt_rn(a.value)); }
+
+__device__ inline float widen(float value) { return value; }
+__device__ inline float widen(float16 value) { return __half2float(__ushort_as_half(value.bits)); }
+__device__ inline float widen(bfloat16 value) {
+  return __uint_as_float(unsigned{value.bits} << 16U);
+}
+
+__device__ inline void narrow(float value, float& to) { to = value; }
+__device__ inline void narrow(float value, float16& to) {
+  to.bits = __half_as_ushort(__float2half_rn(value));
+}
+__device__ inline void narrow(float value, bfloat16& to) {
+  to.bits = __bfloat16_as_ushort(__float2bfloat16_rn(value));
+}
+
+struct Pack {
+  Exact lane[pack_elements];
+
+  __device__ Pack& operator+=(const Pack& other) {
+#pragma unroll
+    for (int i = 0; i < pack_elements; ++i) lane[i] = lane[i] + other.lane[i];
+    return *this;
+  }
+};
+
+/// Moves whole packs at aligned addresses, 16 bytes at a time.
+struct WideAccess {
+  static constexpr int loads_in_flight = 4;
+
+  template <class T>
+  union Words {
+    uint4 word[pack_elements * sizeof(T) / sizeof(uint4)];
+    T element[pack_elements];
+  };
+
+  template <class T>
+  __device__ Pack load(const T* from) const {
+    Words<T> raw;
+#pragma unroll
+    for (unsigned i = 0; i < sizeof raw / sizeof(uint4); ++i)
+      raw.word[i] = reinterpret_cast<const uint4*>(from)[i];
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < pack_elements; ++i) pack.lane[i] = Exact(widen(raw.element[i]));
+    return pack;
+  }
+
+  template <class T>
+  __device__ void store(const Pack& pack, T* to) const {
+    Words<T> raw;
+#pragma unroll
+    for (int i = 0; i < pack_elements; ++i) narrow(pack.lane[i].value, raw.element[i]);
+#pragma unroll
+    for (unsigned i = 0; i < sizeof raw / sizeof(uint4); ++i)
+      reinterpret_cast<uint4*>(to)[i] = raw.word[i];
+  }
+};
+
+/// Moves the first `count` elements of a pack, one at a time. The others read as 0.
+struct NarrowAccess {
+  static constexpr int loads_in_flight = 1;
+
+  template <class T>
+  __device__ Pack load(const T* from) const {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < pack_elements; ++i) pack.lane[i] = Exact(i < count ? widen(from[i]) : 0.0F);
+    return pack;
+  }
+
+  template <class T>
+  __device__ void store(const Pack& pack, T* to) const {
+#pragma unroll
+    for (int i = 0; i < pack_elements; ++i) {
+      if (i < count) narrow(pack.lane[i].value, to[i]);
+    }
+  }
+
+  int count;
+};
+
+/// Calls `body(index, access)` for each of this thread's packs of a tile, in order.
+template <class Body>
+__device__ void for_each_pack(const Tile& tile, bool aligned, const Body& body) {
+  int at = static_cast<int>(threadIdx.x) * pack_elements;
+  const int wide_end = aligned ? tile.count : 0;
+#pragma unroll 1
+  for (; at + pack_elements <= wide_end; at += pass_elements) body(tile.offset + at, WideAccess{});
+#pragma unroll 1
+  for (; at < tile.count; at += pass_elements)
+    body(tile.offset + at, NarrowAccess{tile.count - at});
+}
+
+template <class... Pointers>
+bool all_aligned(const Pointers*... pointers) {
+  return ((reinterpret_cast<std::uintptr_t>(pointers) % sizeof(uint4) == 0) && ...);
+}
+
+/// Unlike <<<>>>, this returns the launch's own error, and not one that the trainer left behind.
+template <class Arguments>
+cudaError_t launch(void (*kernel)(Arguments), std::int64_t tiles, Arguments arguments,
+                   cudaStream_t stream) {
+  if (tiles == 0) return cudaSuccess;
+  void* pointer = &arguments;
+  return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(static_cast<unsigned>(tiles)),
+                          dim3(block_threads), &pointer, 0, stream);
+}
+
+}  // namespace shardopt::detail::gpu

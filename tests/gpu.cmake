@@ -1,0 +1,72 @@
+# The same programs run on the simulator (label gpusim) and, if there is one, on a GPU (label gpu).
+set(gpusim_folder ${PROJECT_BINARY_DIR}/gpusim)
+
+# add_simulated_test(<name> COMMAND ... [ENVIRONMENT ...])
+function(add_simulated_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "COMMAND;ENVIRONMENT")
+  add_test(NAME gpusim.${name} COMMAND ${arg_COMMAND})
+  set_tests_properties(gpusim.${name} PROPERTIES LABELS gpusim TIMEOUT 1500
+    FAIL_REGULAR_EXPRESSION "assertions: +0 "
+    ENVIRONMENT "LD_LIBRARY_PATH=${gpusim_folder};${arg_ENVIRONMENT}")
+endfunction()
+
+add_subdirectory(gpusim)
+
+add_library(from_nvcc OBJECT gpu/from_nvcc.cu)
+target_link_libraries(from_nvcc PRIVATE shardopt::cuda)
+target_compile_options(from_nvcc PRIVATE -Xcompiler=-O0)
+set_target_properties(from_nvcc PROPERTIES CUDA_ARCHITECTURES 90-virtual)
+shardopt_set_warnings(from_nvcc)
+
+shardopt_add_program(gpu_probe SOURCES gpu/probe.cpp LIBRARIES shardopt::cuda)
+target_compile_options(gpu_probe PRIVATE -O0)
+add_library(gpu_support STATIC support/cuda_device.cpp)
+target_link_libraries(gpu_support PUBLIC test_support shardopt::cuda)
+shardopt_set_warnings(gpu_support)
+
+# The gpu suite must start on a machine with no NCCL, so the tests that need it are apart.
+set(suites gpu)
+if(shardopt_with_nccl)
+  list(APPEND suites nccl)
+endif()
+foreach(suite IN LISTS suites)
+  file(GLOB sources CONFIGURE_DEPENDS ${suite}/*_test.cpp)
+  shardopt_add_program(${suite}_tests SOURCES ${sources} LIBRARIES gpu_support)
+  foreach(order IN ITEMS lazy newest)
+    foreach(arch IN ITEMS 75 90)
+      add_simulated_test(${suite}.${order}.sm_${arch} COMMAND ${suite}_tests
+        ENVIRONMENT GPUSIM_ORDER=${order} GPUSIM_ARCH=${arch})
+    endforeach()
+  endforeach()
+  add_test(NAME gpu.${suite}
+    COMMAND sh -c "$<TARGET_FILE:gpu_probe> && $<TARGET_FILE:${suite}_tests>")
+  set_tests_properties(gpu.${suite} PROPERTIES LABELS gpu SKIP_RETURN_CODE 77)
+endforeach()
+foreach(program IN ITEMS gpu_probe gpu_tests)
+  target_link_options(${program} PRIVATE LINKER:--as-needed)
+endforeach()
+
+# Machines that the default one does not stand for. Tests that need one skip themselves elsewhere.
+add_simulated_test(no_peer_access COMMAND gpu_tests "--test-case=*cannot read each other*"
+  ENVIRONMENT GPUSIM_PEER_ACCESS=no)
+if(shardopt_with_nccl)
+  add_simulated_test(nccl.no_peer_access COMMAND nccl_tests "--test-case=*cannot read each other*"
+    ENVIRONMENT GPUSIM_PEER_ACCESS=no)
+  add_simulated_test(nccl.two_levels COMMAND nccl_tests "--test-case=*past 8 GPUs*"
+    ENVIRONMENT GPUSIM_DEVICES=19 GPUSIM_ORDER=newest)
+endif()
+add_simulated_test(no_gpu COMMAND gpu_probe ENVIRONMENT GPUSIM_DEVICES=0)
+add_simulated_test(no_driver COMMAND gpu_probe ENVIRONMENT GPUSIM_DRIVER=absent)
+set_tests_properties(gpusim.no_gpu PROPERTIES PASS_REGULAR_EXPRESSION "there is no GPU")
+set_tests_properties(gpusim.no_driver PROPERTIES PASS_REGULAR_EXPRESSION "there is no NVIDIA driver")
+
+if(SHARDOPT_BUILD_EXAMPLES)
+  add_simulated_test(train_spirals COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_spirals.sh
+    $<TARGET_FILE:train_spirals> ${shardopt_with_nccl} ENVIRONMENT GPUSIM_ORDER=newest)
+endif()
+if(SHARDOPT_BUILD_BENCHMARKS)
+  # This also runs each benchmark once, small, and for its answer only.
+  add_test(NAME gpusim.bundle COMMAND sh -c "$0 $1 $2 && $2/run --simulator"
+    ${PROJECT_SOURCE_DIR}/tools/gpu_bundle.sh ${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_BINARY_DIR}/bundle)
+  set_tests_properties(gpusim.bundle PROPERTIES LABELS gpusim)
+endif()

@@ -1,0 +1,123 @@
+#include <shardopt/cuda/kernels.hpp>
+#include <shardopt/detail/kernels/portable.hpp>
+
+#include "support/checks.hpp"
+#include "support/cuda_device.hpp"
+#include "support/script.hpp"
+
+namespace test {
+namespace {
+
+namespace detail = so::detail;
+
+/// Sizes, and offsets from an aligned address: nothing, a tail alone, and tiles with a tail.
+constexpr std::array<std::pair<std::int64_t, std::int64_t>, 4> shapes = {
+    {{0, 0}, {5, 0}, {(2 * 8192) + 1029, 0}, {8192 + 3, 1}}};
+
+/// Magnitudes range from subnormal to 8.
+template <class T>
+std::vector<T> inputs(std::uint64_t seed, std::int64_t size) {
+  std::vector<T> result;
+  for (const float value : noise(seed, size)) {
+    const float usual = result.size() % 7 == 0 ? 0x1p-16F : 8;
+    result.push_back(T(value * (result.size() % 61 == 60 ? 0x1p-130F : usual)));
+  }
+  return result;
+}
+
+template <class T>
+bool same_bits(const GpuArray<T>& actual, const std::vector<T>& expected) {
+  const std::vector<T> values = actual.values();
+  return std::ranges::equal(std::as_bytes(std::span(values)), std::as_bytes(std::span(expected)));
+}
+
+TEST_CASE_TEMPLATE("the update, called on views, has the portable kernel's bits", T, float,
+                   so::float16, so::bfloat16) {
+  const so::Device gpu = so::cuda::device(0);
+  const so::AdamOptions adam{.lr = 0.01, .weight_decay = 0.1};
+  for (const auto& [size, skew] : shapes) {
+    const Values gradient = inputs<float>(1, size);
+    Values master = inputs<float>(2, size);
+    Values m = inputs<float>(3, size);
+    Values v = inputs<float>(4, size);
+    for (float& value : v) value = std::abs(value);
+    std::vector<T> weights = inputs<T>(5, size);
+    const std::array<GpuArray<float>, 4> on_gpu = {
+        {{gradient, gpu, skew}, {master, gpu}, {m, gpu}, {v, gpu}}};
+    const GpuArray<T> gpu_weights(weights, gpu);
+    so::cuda::adam_update<T>(
+        {on_gpu[0].view, on_gpu[1].view, on_gpu[2].view, on_gpu[3].view, gpu_weights.view}, adam, 3,
+        0.3F);
+
+    const detail::ParamSetting<so::Adam> setting{so::Adam::coefficients(adam, {0.01, 0.1, 3}),
+                                                 true};
+    const auto tiles = detail::TileList::over(size);
+    detail::portable::update<so::Adam>({tiles,
+                                        gradient.data(),
+                                        0.3F,
+                                        master.data(),
+                                        {m.data(), v.data()},
+                                        weights.data(),
+                                        so::dtype_of<T>,
+                                        &setting},
+                                       {0, tiles.size});
+    CHECK(same_bits(on_gpu[1], master));
+    CHECK(same_bits(on_gpu[2], m));
+    CHECK(same_bits(on_gpu[3], v));
+    CHECK(same_bits(gpu_weights, weights));
+  }
+}
+
+template <class T>
+void check_reduce(std::int64_t size, std::int64_t skew, int count) {
+  const so::Device gpu = so::cuda::device(0);
+  std::vector<std::vector<T>> sources;
+  std::vector<GpuArray<T>> gpu_sources;
+  std::vector<const void*> pointers;
+  std::vector<so::TensorView<const T>> views;
+  for (int source = 0; source < count; ++source) {
+    pointers.push_back(sources.emplace_back(inputs<T>(mix(source), size)).data());
+    views.push_back(
+        gpu_sources.emplace_back(sources.back(), so::cuda::device(source % gpus_in_reach()), skew)
+            .view);
+  }
+  Values sum = inputs<float>(99, size);
+  const auto tiles = detail::TileList::over(size);
+  std::vector<detail::TileReport> reports(static_cast<std::size_t>(tiles.size));
+  std::vector<double> squares(reports.size());
+  const GpuArray<float> gpu_sum(sum, gpu);
+  const GpuArray<double> gpu_squares(squares, gpu);
+  for (const bool accumulate : {false, true}) {
+    so::cuda::reduce_scatter<T>(views, gpu_sum.view, gpu_squares.view, accumulate);
+    detail::portable::reduce(
+        {tiles, {pointers.data(), count, so::dtype_of<T>}, sum.data(), accumulate, reports.data()},
+        {0, tiles.size});
+    std::ranges::transform(reports, squares.begin(), &detail::TileReport::sum_of_squares);
+    CHECK(same_bits(gpu_sum, sum));
+    CHECK(same_bits(gpu_squares, squares));
+  }
+}
+
+TEST_CASE_TEMPLATE("the reduce-scatter, called on views, has the portable kernel's bits", T, float,
+                   so::float16, so::bfloat16) {
+  for (const auto& [size, skew] : shapes) check_reduce<T>(size, skew, 2);
+  check_reduce<T>(1100, 0, 1);
+  check_reduce<T>(1100, 0, 19);
+}
+
+TEST_CASE("the kernels refuse host pointers and wrong sizes") {
+  const so::Device gpu = so::cuda::device(0);
+  Values host(8);
+  const GpuArray<float> array(host, gpu);
+  const GpuArray<float> shorter(Values(7), gpu);
+  const auto update = [&](const so::TensorView<float>& moment) {
+    so::cuda::adam_update<float>({array.view, array.view, moment, array.view, array.view}, {}, 1);
+  };
+  check_error([&] { update({host.data(), {8}, gpu}); }, {"exp_avg", "host pointer"});
+  check_error([&] { update({host.data(), {8}}); }, {"exp_avg is a view on the CPU"});
+  check_error([&] { update(shorter.view); }, {"exp_avg has 7 elements"});
+  check_error([&] { so::cuda::reduce_scatter<float>({}, array.view, {}); }, {"0 sources"});
+}
+
+}  // namespace
+}  // namespace test

@@ -1,0 +1,40 @@
+# Stand-ins with the real libraries' names, which a test selects through LD_LIBRARY_PATH.
+function(add_stand_in target name version)
+  add_library(${target} SHARED ${ARGN})
+  set_target_properties(${target} PROPERTIES
+    OUTPUT_NAME ${name} SOVERSION ${version} LIBRARY_OUTPUT_DIRECTORY ${gpusim_folder}
+    BUILD_RPATH_USE_ORIGIN ON)
+  target_compile_features(${target} PRIVATE cxx_std_20)
+  target_compile_options(${target} PRIVATE -O2 -ffp-contract=off -fno-semantic-interposition)
+  target_include_directories(${target} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(${target} PRIVATE fmt::fmt Threads::Threads)
+  shardopt_set_warnings(${target})
+endfunction()
+
+add_stand_in(gpusim cudart ${CUDAToolkit_VERSION_MAJOR}
+  arithmetic.cpp data_movement.cpp fatbin.cpp interpreter.cpp memory.cpp parser.cpp
+  runtime_devices.cpp runtime_launch.cpp runtime_memory.cpp runtime_streams.cpp scheduler.cpp)
+target_link_options(gpusim PRIVATE LINKER:--default-symver)
+
+if(TARGET NCCL::NCCL)
+  add_stand_in(gpusim_nccl nccl 2 nccl_calls.cpp nccl_comms.cpp)
+  target_include_directories(gpusim_nccl PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  target_include_directories(gpusim_nccl SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_link_libraries(gpusim_nccl PRIVATE gpusim)
+endif()
+
+# Each bug must be caught, with this message, and its mended form must pass.
+shardopt_add_program(planted_bugs SOURCES planted_bugs.cu LIBRARIES CUDA::cudart)
+function(expect_caught bug order message)
+  add_simulated_test(caught.${bug} COMMAND planted_bugs ${bug} planted ENVIRONMENT GPUSIM_ORDER=${order})
+  set_tests_properties(gpusim.caught.${bug} PROPERTIES PASS_REGULAR_EXPRESSION ${message})
+  add_simulated_test(mended.${bug} COMMAND planted_bugs ${bug} mended ENVIRONMENT GPUSIM_ORDER=${order})
+endfunction()
+
+expect_caught(tail_overrun lazy "gpusim: out of bounds")
+expect_caught(misaligned_load lazy "gpusim: misaligned")
+expect_caught(missing_barrier lazy "gpusim: missing barrier")
+expect_caught(missing_event_wait newest "wrong result")
+expect_caught(early_pinned_reuse lazy "wrong result")
+expect_caught(host_read lazy "the host cannot read")
+expect_caught(unknown_instruction lazy "gpusim: PTX: unknown instruction")

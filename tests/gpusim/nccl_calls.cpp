@@ -1,0 +1,216 @@
+// NCCL: groups, collectives and messages.
+
+#include <algorithm>
+#include <cstring>
+#include <shardopt/numbers.hpp>
+
+#include "fault.hpp"
+#include "nccl_comm.hpp"
+
+using namespace gpusim;
+
+namespace {
+
+struct Group {
+  int depth = 0;
+  ncclComm* comm = nullptr;
+  Batch operation;
+};
+
+thread_local Group group;
+
+std::size_t size_of(ncclDataType_t type) {
+  if (type == ncclUint8) return 1;
+  if (type == ncclFloat16 || type == ncclBfloat16) return 2;
+  if (type != ncclFloat32) fault("NCCL type {} is not simulated", static_cast<int>(type));
+  return 4;
+}
+
+std::byte* bytes_of(const Transfer& end) {
+  return end.internal ? static_cast<std::byte*>(end.data)
+                      : machine().memory.for_copy(end.data, end.bytes);
+}
+
+/// Passes messages whose two ends have both reached the heads of their streams.
+bool pass_messages(Clique::Link& link, std::vector<Stream*>& blockers) {
+  bool moved = false;
+  while (!link.sends.empty() && !link.receives.empty()) {
+    Transfer& from = *link.sends.front();
+    Transfer& to = *link.receives.front();
+    if (from.aborted || to.aborted || from.bytes != to.bytes ||
+        std::strcmp(from.call, to.call) != 0)
+      break;
+    if (!from.starts_after.reached() || !to.starts_after.reached()) {
+      blockers.push_back((from.starts_after.reached() ? to : from).starts_after.stream);
+      break;
+    }
+    if (to.bytes > 0) std::memmove(bytes_of(to), bytes_of(from), to.bytes);
+    moved = from.done = to.done = true;
+    link.sends.pop_front();
+    link.receives.pop_front();
+  }
+  return moved;
+}
+
+Clique::Link& link_of(Clique& clique, int rank, const Transfer& end) {
+  return clique.links[end.sends ? std::pair(rank, end.peer) : std::pair(end.peer, rank)];
+}
+
+/// Adds a call to the thread's group, or runs it as a group of its own.
+template <class Add>
+ncclResult_t call(ncclComm_t comm, cudaStream_t stream, const Add& add) {
+  if (comm->in_progress) return ncclInvalidArgument;
+  ncclGroupStart();
+  if (group.comm != nullptr && (group.comm != comm || group.operation.stream != stream)) {
+    fault("an NCCL group over several communicators or streams is not simulated");
+  }
+  group.comm = comm;
+  group.operation.stream = stream;
+  add([&](const Transfer& end) {
+    if (end.peer < 0 || end.peer >= comm->clique->size)
+      fault("{}: there is no rank {}", end.call, end.peer);
+    group.operation.transfers.push_back(std::make_shared<Transfer>(end));
+  });
+  return ncclGroupEnd();
+}
+
+std::byte* at(const void* buffer, int index = 0, std::size_t bytes = 0) {
+  return static_cast<std::byte*>(const_cast<void*>(buffer)) +
+         (static_cast<std::size_t>(index) * bytes);  // NOLINT(*-const-cast)
+}
+
+void require_in_place_or_apart(const char* name, const void* part, const void* whole,
+                               const ncclComm& comm, std::size_t bytes) {
+  const bool overlaps =
+      at(part, 1, bytes) > at(whole) && at(part) < at(whole, comm.clique->size, bytes);
+  if (overlaps && at(part) != at(whole, comm.rank, bytes))
+    fault("{}: the buffers overlap, but not in place", name);
+}
+
+/// As NCCL's ring does: starting after this rank, and rounding to the element type at every hop.
+template <class T>
+void sum_around_ring(const std::vector<std::byte>& slices, int rank, int ranks, std::byte* result) {
+  const std::size_t bytes = slices.size() / static_cast<std::size_t>(ranks);
+  for (std::size_t offset = 0; offset < bytes; offset += sizeof(T)) {
+    T sum(0.0F);
+    for (int hop = 1; hop <= ranks; ++hop) {
+      T term{};
+      std::memcpy(&term, at(slices.data(), (rank + hop) % ranks, bytes) + offset, sizeof(T));
+      sum = T(static_cast<float>(sum) + static_cast<float>(term));
+    }
+    std::memcpy(result + offset, &sum, sizeof(T));
+  }
+}
+
+}  // namespace
+
+void gpusim::put_on_stream(ncclComm& comm, const Batch& operation) {
+  const std::lock_guard lock(machine().mutex);
+  Stream& stream = stream_of(operation.stream);
+  if (stream.device != comm.device) fault("an NCCL call is on a stream of another GPU");
+  machine().scheduler.push_wait(stream, comm.last_operation);
+  std::erase_if(comm.unfinished, [](const auto& end) { return end->done; });
+  for (const auto& end : operation.transfers) {
+    end->starts_after = stream.end();
+    Clique::Link& link = link_of(*comm.clique, comm.rank, *end);
+    (end->sends ? link.sends : link.receives).push_back(end);
+    comm.unfinished.push_back(end);
+  }
+  machine().scheduler.push(
+      stream, [operation, clique = comm.clique, rank = comm.rank](std::vector<Stream*>& blockers) {
+        const auto& ends = operation.transfers;
+        if (std::ranges::any_of(ends, &Transfer::aborted)) return Progress::finished;
+        bool moved = false;
+        for (const auto& end : ends) {
+          if (!end->done) moved = pass_messages(link_of(*clique, rank, *end), blockers) || moved;
+        }
+        if (!std::ranges::all_of(ends, &Transfer::done))
+          return moved ? Progress::some : Progress::none;
+        for (const auto& work : operation.afterwards) work();
+        return Progress::finished;
+      });
+  comm.last_operation = stream.end();
+}
+
+ncclResult_t ncclGroupStart() {
+  ++group.depth;
+  return ncclSuccess;
+}
+
+/// On a non-blocking communicator nothing reaches the stream before the second poll.
+ncclResult_t ncclGroupEnd() {
+  if (group.depth == 0) return ncclInvalidUsage;
+  if (--group.depth > 0) return ncclSuccess;
+  const Group ended = std::exchange(group, {});
+  if (ended.comm == nullptr) return ncclSuccess;
+  if (ended.comm->blocking) {
+    put_on_stream(*ended.comm, ended.operation);
+    return ncclSuccess;
+  }
+  ended.comm->in_progress = [ended, polls = 0]() mutable {
+    if (++polls == 2) put_on_stream(*ended.comm, ended.operation);
+    return polls == 2;
+  };
+  return ncclInProgress;
+}
+
+ncclResult_t ncclSend(const void* sendbuff, size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return call(comm, stream, [&](const auto& add) {
+    add({"a message", peer, true, at(sendbuff), count * size_of(datatype)});
+  });
+}
+
+ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return call(comm, stream, [&](const auto& add) {
+    add({"a message", peer, false, recvbuff, count * size_of(datatype)});
+  });
+}
+
+ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count,
+                           ncclDataType_t datatype, int root, ncclComm_t comm,
+                           cudaStream_t stream) {
+  const std::size_t bytes = count * size_of(datatype);
+  return call(comm, stream, [&](const auto& add) {
+    for (int peer = 0; comm->rank == root && peer < comm->clique->size; ++peer)
+      add({"ncclBroadcast", peer, true, at(sendbuff), bytes});
+    add({"ncclBroadcast", root, false, recvbuff, bytes});
+  });
+}
+
+ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount,
+                           ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
+  const std::size_t bytes = sendcount * size_of(datatype);
+  require_in_place_or_apart("ncclAllGather", sendbuff, recvbuff, *comm, bytes);
+  return call(comm, stream, [&](const auto& add) {
+    for (int peer = 0; peer < comm->clique->size; ++peer) {
+      add({"ncclAllGather", peer, true, at(sendbuff), bytes});
+      add({"ncclAllGather", peer, false, at(recvbuff, peer, bytes), bytes});
+    }
+  });
+}
+
+ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recvcount,
+                               ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                               cudaStream_t stream) {
+  if (op != ncclSum || datatype == ncclUint8)
+    fault("ncclReduceScatter: only sums of floats are simulated");
+  const std::size_t bytes = recvcount * size_of(datatype);
+  require_in_place_or_apart("ncclReduceScatter", recvbuff, sendbuff, *comm, bytes);
+  const int ranks = comm->clique->size;
+  const auto slices =
+      std::make_shared<std::vector<std::byte>>(bytes * static_cast<std::size_t>(ranks));
+  const auto narrow_sum = datatype == ncclFloat16 ? sum_around_ring<shardopt::float16>
+                                                  : sum_around_ring<shardopt::bfloat16>;
+  const auto sum = datatype == ncclFloat32 ? sum_around_ring<float> : narrow_sum;
+  return call(comm, stream, [&](const auto& add) {
+    for (int peer = 0; peer < ranks; ++peer) {
+      add({"ncclReduceScatter", peer, true, at(sendbuff, peer, bytes), bytes});
+      add({"ncclReduceScatter", peer, false, at(slices->data(), peer, bytes), bytes, true});
+    }
+    group.operation.afterwards.emplace_back([=, rank = comm->rank] {
+      sum(*slices, rank, ranks, machine().memory.for_copy(recvbuff, bytes));
+    });
+  });
+}

@@ -1,0 +1,114 @@
+// The CUDA runtime: kernel launches, and the entry points that nvcc's generated code calls.
+
+#include <cstring>
+#include <map>
+#include <optional>
+
+#include "fault.hpp"
+#include "interpreter.hpp"
+#include "machine.hpp"
+#include "settings.hpp"
+
+using namespace gpusim;
+
+namespace {
+
+struct Registered {
+  const void* fatbin;
+  std::string name;
+  std::optional<Kernel> parsed{};
+};
+
+/// By the address of the host stub, which also serves as the kernel's handle.
+std::map<const void*, Registered>& registry() {
+  static auto& kernels = *new std::map<const void*, Registered>();
+  return kernels;
+}
+
+const Kernel& kernel_of(const void* stub) {
+  if (!registry().contains(stub)) fault("a function that is no kernel is launched");
+  Registered& kernel = registry().at(stub);
+  if (!kernel.parsed)
+    kernel.parsed = parse_kernel(find_ptx(kernel.fatbin, settings().architecture), kernel.name);
+  return *kernel.parsed;
+}
+
+struct Configuration {
+  dim3 grid;
+  dim3 block;
+  size_t shared_bytes;
+  cudaStream_t stream;
+};
+
+thread_local std::vector<Configuration> configurations;
+
+}  // namespace
+
+cudaError_t cudaLaunchKernel(const void* func, dim3 gridDim, dim3 blockDim, void** args,
+                             size_t sharedMem, cudaStream_t stream) {
+  if (gridDim.y * gridDim.z * blockDim.y * blockDim.z != 1 || sharedMem != 0) {
+    fault("only launches of one dimension, with no dynamic shared memory, are simulated");
+  }
+  const std::lock_guard lock(machine().mutex);
+  const Launch launch{&kernel_of(func), gridDim.x, blockDim.x, current_device()};
+  if (launch.blocks == 0 || launch.threads == 0 || launch.threads > launch.kernel->max_threads) {
+    return failure(cudaErrorInvalidConfiguration);
+  }
+  if (stream_of(stream).device != launch.device) return failure(cudaErrorInvalidResourceHandle);
+  std::vector<std::byte> parameters(launch.kernel->parameter_bytes);
+  for (const Kernel::Parameter& parameter : launch.kernel->parameters) {
+    std::memcpy(&parameters[parameter.offset], *args++, parameter.bytes);
+  }
+  machine().scheduler.push_action(stream_of(stream),
+                                  [=] { run_kernel(launch, parameters, machine().memory); });
+  return cudaSuccess;
+}
+
+// Declared in crt/host_runtime.h and crt/device_functions.h, which only nvcc's output may include.
+// NOLINTBEGIN(bugprone-reserved-identifier,misc-use-internal-linkage)
+extern "C" {
+
+void** __cudaRegisterFatBinary(void* wrapper) { return static_cast<void**>(wrapper); }
+void __cudaRegisterFatBinaryEnd(void** /*handle*/) {}
+void __cudaUnregisterFatBinary(void** /*handle*/) {}
+char __cudaInitModule(void** /*handle*/) { return 1; }
+
+void __cudaRegisterFunction(void** handle, const char* stub, char* /*function*/, const char* name,
+                            int /*limit*/, uint3* /*thread*/, uint3* /*block*/,
+                            dim3* /*block_size*/, dim3* /*grid_size*/, int* /*warp*/) {
+  registry()[stub] = {static_cast<const void*>(handle), name};
+}
+
+/// CUB's headers register dummies. A kernel that uses a variable faults when it is parsed.
+void __cudaRegisterVar(void** /*handle*/, char* /*host*/, char* /*device*/, const char* /*name*/,
+                       int /*external*/, size_t /*size*/, int /*constant*/, int /*global*/) {}
+
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes,
+                                     cudaStream_t stream) {
+  configurations.push_back({grid, block, shared_bytes, stream});
+  return 0;
+}
+
+cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared_bytes,
+                                       void* stream) {
+  const Configuration last = configurations.back();
+  configurations.pop_back();
+  *grid = last.grid;
+  *block = last.block;
+  *shared_bytes = last.shared_bytes;
+  *static_cast<cudaStream_t*>(stream) = last.stream;
+  return cudaSuccess;
+}
+
+cudaError_t __cudaGetKernel(const void** kernel, const void* stub) {
+  *kernel = stub;
+  return cudaSuccess;
+}
+
+cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** args,
+                               size_t shared_bytes, cudaStream_t stream) {
+  return cudaLaunchKernel(kernel, grid, block, args, shared_bytes, stream);
+}
+
+}  // extern "C"
+// NOLINTEND(bugprone-reserved-identifier,misc-use-internal-linkage)

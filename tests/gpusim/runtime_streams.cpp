@@ -1,0 +1,88 @@
+// The CUDA runtime: streams and events.
+
+#include "fault.hpp"
+#include "machine.hpp"
+
+using namespace gpusim;
+
+struct CUevent_st {
+  int device;
+  Mark mark{};
+};
+
+Stream& gpusim::stream_of(cudaStream_t handle) {
+  if (handle == nullptr)
+    return *machine().default_streams.at(static_cast<std::size_t>(current_device()));
+  if (handle == cudaStreamLegacy || handle == cudaStreamPerThread)
+    fault("named default streams are not simulated");  // NOLINT(*-int-to-ptr)
+  Stream& stream = *reinterpret_cast<Stream*>(handle);
+  if (stream.destroyed) fault("a stream is used after cudaStreamDestroy");
+  return stream;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* leastPriority, int* greatestPriority) {
+  *leastPriority = 0;
+  *greatestPriority = -5;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* pStream, unsigned /*flags*/,
+                                         int /*priority*/) {
+  const std::lock_guard lock(machine().mutex);
+  *pStream = reinterpret_cast<cudaStream_t>(&machine().scheduler.add_stream(current_device()));
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* pStream, unsigned flags) {
+  return cudaStreamCreateWithPriority(pStream, flags, 0);
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  if (stream == nullptr) return failure(cudaErrorInvalidResourceHandle);
+  const std::lock_guard lock(machine().mutex);
+  stream_of(stream).destroyed = true;  // Its work still runs.
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  std::unique_lock lock(machine().mutex);
+  machine().scheduler.run_until(stream_of(stream).end(), lock);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+  if (flags != 0) fault("cudaStreamWaitEvent: flags are not simulated");
+  const std::lock_guard lock(machine().mutex);
+  machine().scheduler.push_wait(stream_of(stream), event->mark);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  if (flags != cudaEventDisableTiming)
+    fault("only events with cudaEventDisableTiming are simulated");
+  *event = new CUevent_st{current_device()};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  const std::lock_guard lock(machine().mutex);
+  if (stream_of(stream).device != event->device) return failure(cudaErrorInvalidResourceHandle);
+  event->mark = stream_of(stream).end();
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  std::unique_lock lock(machine().mutex);
+  machine().scheduler.run_until(event->mark, lock);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const std::lock_guard lock(machine().mutex);
+  return machine().scheduler.run_towards(event->mark) ? cudaSuccess : cudaErrorNotReady;
+}

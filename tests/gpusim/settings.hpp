@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <cstdlib>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+#include "fault.hpp"
+
+namespace gpusim {
+
+/// The simulated machine, from the environment. README.md lists the variables.
+struct Settings {
+  bool driver = choice("GPUSIM_DRIVER", {"present", "absent"}) == "present";
+  bool peer_access = choice("GPUSIM_PEER_ACCESS", {"yes", "no"}) == "yes";
+  bool newest_first = choice("GPUSIM_ORDER", {"lazy", "newest"}) == "newest";
+  int devices = static_cast<int>(number("GPUSIM_DEVICES", 4));
+  int architecture = static_cast<int>(number("GPUSIM_ARCH", 90));
+  std::int64_t bytes_per_device = std::int64_t{2} << 30U;
+
+ private:
+  static const char* variable(const char* name) {
+    return std::getenv(name);
+  }  // NOLINT(concurrency-mt-unsafe)
+
+  static std::int64_t number(const char* name, std::int64_t otherwise) {
+    return variable(name) != nullptr ? std::stoll(variable(name)) : otherwise;
+  }
+
+  /// The first is the default.
+  static std::string_view choice(const char* name,
+                                 std::initializer_list<std::string_view> allowed) {
+    for (const std::string_view value : allowed) {
+      if (variable(name) == nullptr || value == variable(name)) return value;
+    }
+    fault("{} cannot be '{}'", name, variable(name));
+  }
+};
+
+inline const Settings& settings() {
+  static const Settings read_once;
+  return read_once;
+}
+
+}  // namespace gpusim

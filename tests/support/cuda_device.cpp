@@ -1,0 +1,107 @@
+#include "support/cuda_device.hpp"
+
+#include "support/checks.hpp"
+#include "support/reference.hpp"
+
+namespace test {
+namespace {
+
+namespace gpu = so::detail::gpu;
+
+class CudaDevice final : public TestDevice {
+ public:
+  CudaDevice(int index, Joiner joiner) : index_(index), join_(std::move(joiner)) {
+    const gpu::OnDevice current(index);
+    stream_ = gpu::make_stream(false);
+    pinned_ = gpu::allocate(so::detail::Space::host, capacity);
+  }
+
+  so::Device device() override { return so::cuda::device(index_, stream_.get()); }
+  so::Group join(so::Group& threads) override { return join_ ? join_(threads, device()) : threads; }
+
+  void write(void* target, const Bytes& bytes) override {
+    copy(target, bytes.data(), bytes.size());
+  }
+
+  std::shared_ptr<Bytes> read(const void* source, std::size_t bytes) override {
+    auto result = std::make_shared<Bytes>(bytes);
+    if (used_ + bytes > capacity) {  // A pageable target makes the copy wait.
+      copy(result->data(), source, bytes);
+    } else {
+      copy(pinned_.get() + used_, source, bytes);
+      used_ += bytes;
+      reads_.push_back(result);
+    }
+    return result;
+  }
+
+  void finish() override {
+    gpu::check(cudaStreamSynchronize(stream_.get()), "cudaStreamSynchronize");
+    const std::byte* next = pinned_.get();
+    for (const auto& result : std::exchange(reads_, {})) {
+      std::copy_n(next, result->size(), result->begin());
+      next += result->size();
+    }
+    used_ = 0;
+  }
+
+ private:
+  static constexpr std::size_t capacity = std::size_t{3} << 20U;
+
+  void copy(void* to, const void* from, std::size_t bytes) {
+    if (bytes > 0)
+      gpu::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()),
+                 "cudaMemcpyAsync");
+  }
+
+  int index_;
+  Joiner join_;
+  gpu::OwnedStream stream_;
+  so::detail::Allocation pinned_;
+  std::size_t used_ = 0;
+  std::vector<std::shared_ptr<Bytes>> reads_;
+};
+
+}  // namespace
+
+Machine cuda_machine(const std::string& name, int gpus, const Joiner& join) {
+  return {name, [=](int ranks) {
+            std::vector<std::shared_ptr<TestDevice>> devices(static_cast<std::size_t>(ranks));
+            for (int rank = 0; auto& device : devices)
+              device = std::make_shared<CudaDevice>(rank++ % gpus, join);
+            return devices;
+          }};
+}
+
+int gpus_in_reach() {
+  const int count = so::cuda::device_count();
+  for (int index = 1; index < count; ++index) {
+    for (int earlier = 0; earlier < index; ++earlier) {
+      if (!gpu::can_reach(index, earlier) || !gpu::can_reach(earlier, index)) return index;
+    }
+  }
+  return count;
+}
+
+void check_against_cpu(const Machine& machine, int most_ranks) {
+  constexpr std::array precisions = {so::DType::fp32, so::DType::fp16, so::DType::bf16};
+  const std::vector<Machine> machines = {cpu_machine(), machine};
+  std::size_t turn = 0;
+  for (int ranks = 1; ranks <= most_ranks; ++ranks, ++turn) {
+    for (std::size_t pair = 0; pair < 9; ++pair) {
+      for (std::size_t precision = 0; precision < precisions.size(); ++precision) {
+        if (!full_run() && most_ranks > 1 && precision != (turn + pair) % 3) continue;
+        const int micro_batches = (turn + (pair / 4)) % 2 == 0 ? 1 : 2;
+        check_conformance(standard_script(micro_batches, 5), ranks,
+                          {all_policies(precisions.at(precision))[pair]}, machines);
+      }
+    }
+  }
+  for (std::uint64_t seed = 0; seed < (full_run() ? 40U : 4U); ++seed) {
+    const int ranks = most_ranks - static_cast<int>(seed % static_cast<std::uint64_t>(most_ranks));
+    check_conformance(random_script(seed, seed % 2 == 0), ranks,
+                      all_policies(precisions.at(seed % 3)), machines);
+  }
+}
+
+}  // namespace test
