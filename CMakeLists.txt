@@ -7,6 +7,7 @@ option(SHARDOPT_BUILD_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDOPT_INSTALL "Generate install rules" ${PROJECT_IS_TOP_LEVEL})
 set(SHARDOPT_CUDA AUTO CACHE STRING "Build shardopt::cuda: ON, OFF, or AUTO if nvcc is found")
 set(SHARDOPT_NCCL AUTO CACHE STRING "Use NCCL in shardopt::cuda: ON, OFF, or AUTO if it is found")
+set(SHARDOPT_MPI AUTO CACHE STRING "Build shardopt::mpi: ON, OFF, or AUTO if MPI is found")
 option(SHARDOPT_WARNINGS_AS_ERRORS "Fail the build on a warning in shardopt's own targets" OFF)
 
 include(GNUInstallDirs)
@@ -32,6 +33,8 @@ include(cmake/cuda.cmake)
 if(shardopt_with_cuda)
   add_subdirectory(kernels/cuda)
 endif()
+
+include(cmake/mpi.cmake)
 
 if(TARGET Eigen3::Eigen)
   shardopt_add_component(eigen INTERFACE)

@@ -9,6 +9,9 @@ target_include_directories(bench_probes PRIVATE . ${PROJECT_SOURCE_DIR}/kernels/
 target_link_libraries(bench_probes PUBLIC shardopt::shardopt benchmark::benchmark PRIVATE hwy::hwy)
 shardopt_set_warnings(bench_probes)
 
+if(TARGET shardopt::mpi)
+  shardopt_add_program(bench_mpi SOURCES mpi.cpp LIBRARIES bench_probes shardopt::mpi)
+endif()
 if(shardopt_with_cuda)
   shardopt_add_program(bench_cuda SOURCES cuda.cpp LIBRARIES bench_probes shardopt::cuda)
   target_link_options(bench_cuda PRIVATE LINKER:--as-needed)

@@ -75,7 +75,7 @@ class Rank final : public GradientSink {
   std::int64_t shard_;
   so::TensorView<float> sum_;
   so::TensorView<TileReport> reports_;
-  std::unique_ptr<Transport> transport_;
+  std::shared_ptr<Transport> transport_;
   so::TensorView<Half> whole_;
 };
 

@@ -3,11 +3,21 @@ find_package(CLI11 REQUIRED)
 
 shardopt_add_program(quickstart SOURCES quickstart/quickstart.cpp LIBRARIES shardopt::eigen)
 
+add_library(example_launch STATIC launch/launch.cpp)
+target_include_directories(example_launch PUBLIC .)
+target_link_libraries(example_launch PUBLIC shardopt::shardopt)
+target_compile_options(example_launch PRIVATE -O2)
+shardopt_set_warnings(example_launch)
+if(TARGET shardopt::mpi)
+  target_link_libraries(example_launch PRIVATE shardopt::mpi)
+  target_compile_definitions(example_launch PRIVATE WITH_MPI)
+endif()
+
 shardopt_add_program(train_gpt
   SOURCES
     gpt/corpus.cpp gpt/flags.cpp gpt/gradient_check.cpp gpt/layers.cpp gpt/main.cpp gpt/network.cpp
     gpt/parameters.cpp gpt/progress.cpp gpt/sample.cpp
-  LIBRARIES shardopt::eigen CLI11::CLI11)
+  LIBRARIES example_launch shardopt::eigen CLI11::CLI11)
 target_compile_definitions(train_gpt PRIVATE SHARDOPT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # The time goes in layers.cpp. The rest, with its 27 policy combinations, should compile fast.
 target_compile_options(train_gpt PRIVATE -O1)
@@ -15,6 +25,6 @@ set_source_files_properties(gpt/layers.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 if(shardopt_with_cuda)
   shardopt_add_program(train_spirals SOURCES cuda/kernels.cu cuda/main.cpp cuda/flags.cpp
-    LIBRARIES shardopt::cuda CLI11::CLI11)
+    LIBRARIES example_launch shardopt::cuda CLI11::CLI11)
   target_compile_options(train_spirals PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
 endif()

@@ -63,6 +63,10 @@ set_tests_properties(gpusim.no_driver PROPERTIES PASS_REGULAR_EXPRESSION "there 
 if(SHARDOPT_BUILD_EXAMPLES)
   add_simulated_test(train_spirals COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_spirals.sh
     $<TARGET_FILE:train_spirals> ${shardopt_with_nccl} ENVIRONMENT GPUSIM_ORDER=newest)
+  if(shardopt_with_nccl AND TARGET shardopt::mpi)
+    add_simulated_test(train_spirals.mpi COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_spirals_mpi.sh
+      $<TARGET_FILE:train_spirals> ${mpiexec} ENVIRONMENT ${mpi_environment})
+  endif()
 endif()
 if(SHARDOPT_BUILD_BENCHMARKS)
   # This also runs each benchmark once, small, and for its answer only.

@@ -2,14 +2,15 @@
 
 #include <CLI/CLI.hpp>
 
+#include "launch/flags.hpp"
+
 namespace spirals {
 
 std::variant<Flags, int> parse_flags(int argc, const char* const* argv) {
   Flags flags;
   CLI::App app("Trains a network on GPUs to tell three interleaved spirals apart.");
   app.option_defaults()->always_capture_default();
-  app.add_option("--ranks", flags.ranks, "Ranks, which share GPUs if there are too few")
-      ->check(CLI::Range(1, 256));
+  launch::add_flags(app, flags.ranks);
   app.add_option("--stage", flags.stage, "ZeRO stage")->check(CLI::Range(0, 3));
   app.add_option("--offload", flags.offload, "What to keep in host memory")
       ->check(CLI::IsMember({"none", "cpu", "cpu-all"}));

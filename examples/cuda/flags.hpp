@@ -3,10 +3,12 @@
 #include <string>
 #include <variant>
 
+#include "launch/launch.hpp"
+
 namespace spirals {
 
 struct Flags {
-  int ranks = 2;
+  launch::Ranks ranks;
   int stage = 3;
   std::string offload = "none";
   int steps = 200;

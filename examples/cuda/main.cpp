@@ -17,7 +17,8 @@ int run(const Flags& flags) {
       flags.offload == "none" ? by_stage<so::NoOffload>[stage] : by_stage<so::CpuOffload>[stage];
   if (flags.offload == "cpu-all") trainer = train<so::Stage3, so::CpuOffloadAll>;
   const so::Model model = describe_model();
-  so::run_ranks(flags.ranks, [&](so::Group& threads) { trainer(flags, model, threads); });
+  launch::run(flags.ranks,
+              [&](so::Group& host, int local_rank) { trainer(flags, model, host, local_rank); });
   return 0;
 }
 

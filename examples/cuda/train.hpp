@@ -76,10 +76,10 @@ class Network {
   std::array<float*, layers.size() + 1> dx_{};
 };
 
-/// One rank's whole run.
+/// One rank's whole run. Threads share GPUs if there are too few; processes need one each.
 template <class Stage, class Offload>
-void train(const Flags& flags, const so::Model& model, so::Group& host) {
-  const int index = host.rank() % so::cuda::device_count();
+void train(const Flags& flags, const so::Model& model, so::Group& host, int local_rank) {
+  const int index = local_rank % so::cuda::device_count();
   Workspace gpu(index);
   so::Options options;
   options.device = so::cuda::device(index, gpu.stream());

@@ -2,18 +2,20 @@
 
 #include <CLI/CLI.hpp>
 
+#include "launch/flags.hpp"
+
 namespace gpt {
 
 std::variant<Flags, int> parse_flags(int argc, const char* const* argv) {
   Flags flags;
   Dimensions& model = flags.dimensions;
-  CLI::App app("Trains a GPT-2-architecture model on bytes, sharded over ranks that are threads.");
+  CLI::App app("Trains a GPT-2-architecture model with sharded state.");
   app.option_defaults()->always_capture_default();
   const auto count = [&](const char* name, int& value, const char* help, int least, int most) {
     app.add_option(name, value, help)->check(CLI::Range(least, most));
   };
   app.add_option("--data", flags.data, "Text to train on (default: shardopt's own)");
-  count("--ranks", flags.ranks, "Data-parallel ranks", 1, 1024);
+  launch::add_flags(app, flags.ranks);
   count("--stage", flags.stage, "ZeRO stage", 0, 3);
   app.add_option("--precision", flags.precision, "Type of weights and gradients")
       ->check(CLI::IsMember({"fp32", "fp16", "bf16"}));

@@ -4,6 +4,7 @@
 #include <string>
 #include <variant>
 
+#include "launch/launch.hpp"
 #include "parameters.hpp"
 
 namespace gpt {
@@ -11,7 +12,7 @@ namespace gpt {
 struct Flags {
   std::string data;
   std::string metrics;
-  int ranks = 2;
+  launch::Ranks ranks;
   int stage = 3;
   std::string precision = "bf16";
   std::string offload = "none";

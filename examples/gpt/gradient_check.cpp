@@ -85,7 +85,7 @@ bool check_gradients(const Flags& flags) {
   const Parameters parameters({.context = 8, .width = 16, .heads = 2, .layers = 2});
   const Corpus corpus(flags.data, parameters.dimensions.context);
   bool all_agree = true;
-  so::run_ranks(flags.ranks, [&](so::Group& group) {
+  so::run_ranks(flags.ranks.threads, [&](so::Group& group) {
     Checker checker(flags, parameters, corpus, group);
     for (const so::ParamId param : parameters.model.params()) {
       const double error = checker.error(param);

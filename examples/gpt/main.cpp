@@ -10,7 +10,7 @@
 namespace gpt {
 namespace {
 
-using Trainer = void (*)(Job&, so::Group&);
+using Trainer = void (*)(const Job&, so::Group&);
 
 template <class Stage, class Offload>
 Trainer with_precision(const Flags& flags) {
@@ -35,12 +35,9 @@ Trainer choose_trainer(const Flags& flags) {
 
 int run(const Flags& flags) {
   if (flags.check_gradients) return check_gradients(flags) ? 0 : 1;
-  Job job{flags, Parameters(flags.dimensions), Corpus(flags.data, flags.dimensions.context),
-          Progress(flags)};
-  fmt::print("{} parameters, {} tokens of text\nranks {}, stage {}, {}, offload {}\n\n",
-             job.parameters.model.elements(), job.corpus.size(), flags.ranks, flags.stage,
-             flags.precision, flags.offload);
-  so::run_ranks(flags.ranks, [&](so::Group& group) { choose_trainer(flags)(job, group); });
+  const Job job{flags, Parameters(flags.dimensions), Corpus(flags.data, flags.dimensions.context)};
+  launch::run(flags.ranks,
+              [&](so::Group& group, int /*local_rank*/) { choose_trainer(flags)(job, group); });
   return 0;
 }
 

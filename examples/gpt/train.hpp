@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <optional>
 #include <shardopt/shardopt.hpp>
 
 #include "corpus.hpp"
@@ -14,12 +15,11 @@
 
 namespace gpt {
 
-/// What the ranks share. Only rank 0 uses `progress`.
+/// What the ranks of a process share.
 struct Job {
   Flags flags;
   Parameters parameters;
   Corpus corpus;
-  Progress progress;
 };
 
 inline so::Options options_for(const Flags& flags) {
@@ -34,11 +34,17 @@ inline so::Options options_for(const Flags& flags) {
 
 /// One rank's whole run.
 template <class Optimizer>
-void train(Job& job, so::Group& group) {
+void train(const Job& job, so::Group& group) {
   const Flags& flags = job.flags;
   const Parameters& parameters = job.parameters;
   Optimizer opt(group, parameters.model, options_for(flags));
-  if (group.rank() == 0) fmt::print("{}\n", to_string(opt.memory()));
+  std::optional<Progress> progress;
+  if (group.rank() == 0) {
+    fmt::print("{} parameters, {} tokens of text\nranks {}, stage {}, {}, offload {}\n\n{}\n",
+               parameters.model.elements(), job.corpus.size(), group.size(), flags.stage,
+               flags.precision, flags.offload, to_string(opt.memory()));
+    progress.emplace(flags);
+  }
   for (const so::ParamId param : parameters.model.params()) {
     opt.initialize(param, [&](std::int64_t first, std::span<float> values) {
       parameters.initial_values(param, flags.seed, first, values);
@@ -62,7 +68,7 @@ void train(Job& job, so::Group& group) {
     // The batch need not divide evenly: the weight makes every sequence count the same.
     const so::StepResult result = opt.step({.weight = sequences});
     loss = group.sum(loss) / flags.batch;
-    if (group.rank() == 0) job.progress.report(step, loss, result);
+    if (progress) progress->report(step, loss, result);
   }
 
   if (flags.sample == 0) return;

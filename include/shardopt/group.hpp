@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <memory>
@@ -20,7 +19,7 @@ namespace shardopt {
 /// GroupError if it is not, or if the group has failed before.
 class Group {
  public:
-  /// For transports. Trainers get their group from `run_ranks`.
+  /// For transports. Trainers get their group from `run_ranks`, or make an `mpi::Group`.
   Group(std::shared_ptr<detail::Channel> channel, std::shared_ptr<detail::Connector> connector)
       : channel_(std::move(channel)),
         connector_(std::move(connector)),
@@ -60,13 +59,7 @@ class Group {
 
   /// Local. The longest that this rank waits for another before the group fails: 10 minutes unless
   /// set. Throws UsageError unless positive.
-  void set_timeout(std::chrono::duration<double> timeout) {
-    detail::require_positive("the timeout in seconds", timeout.count());
-    // A deadline any further off would overflow the clock.
-    const std::chrono::duration<double> century = std::chrono::years(100);
-    channel_->set_timeout(
-        std::chrono::ceil<detail::Channel::Clock::duration>(std::min(timeout, century)));
-  }
+  void set_timeout(std::chrono::duration<double> timeout) { channel_->set_timeout(timeout); }
 
   /// For the library.
   [[nodiscard]] const std::shared_ptr<detail::Channel>& channel() const { return channel_; }

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Usage: train_gpt.sh PROGRAM CHECK
+# Usage: train_gpt.sh PROGRAM CHECK [MPIEXEC...]
 set -euo pipefail
 program=$1
+launcher=()
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
@@ -9,7 +10,7 @@ losses() { sed -E 's/.*"loss": ([^,]*),.*/\1/' "$work/$1"; }
 
 # tiny NAME FLAG...: ten steps of a small model, with the metrics in $work/NAME.
 tiny() {
-  "$program" --width 32 --layers 2 --context 16 --batch 7 --steps 10 --sample 20 \
+  "${launcher[@]}" "$program" --width 32 --layers 2 --context 16 --batch 7 --steps 10 --sample 20 \
     --metrics "$work/$1" "${@:2}" >/dev/null
 }
 
@@ -47,6 +48,14 @@ case $2 in
     tiny split --precision fp32 --ranks 3 --accumulation 3
     paste <(losses whole) <(losses split) |
       awk '{ print } ($1 - $2) ^ 2 > 1e-8 { far = 1 } END { exit far || NR != 10 }'
+    ;;
+  mpi)
+    tiny threads --ranks 3
+    launcher=("${@:3}" 3)
+    tiny windows --mpi
+    tiny messages --mpi --no-shared-windows
+    cmp "$work/threads" "$work/windows"
+    cmp "$work/threads" "$work/messages"
     ;;
   bad_input)
     echo short >"$work/short"

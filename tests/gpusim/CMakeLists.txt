@@ -17,7 +17,7 @@ add_stand_in(gpusim cudart ${CUDAToolkit_VERSION_MAJOR}
 target_link_options(gpusim PRIVATE LINKER:--default-symver)
 
 if(TARGET NCCL::NCCL)
-  add_stand_in(gpusim_nccl nccl 2 nccl_calls.cpp nccl_comms.cpp)
+  add_stand_in(gpusim_nccl nccl 2 nccl_calls.cpp nccl_comms.cpp nccl_meeting.cpp)
   target_include_directories(gpusim_nccl PRIVATE ${PROJECT_SOURCE_DIR}/include)
   target_include_directories(gpusim_nccl SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
   target_link_libraries(gpusim_nccl PRIVATE gpusim)

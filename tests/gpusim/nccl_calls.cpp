@@ -52,6 +52,24 @@ bool pass_messages(Clique::Link& link, std::vector<Stream*>& blockers) {
   return moved;
 }
 
+/// The same between this process and another.
+bool pass_files(Clique::Link& link, Meeting& meeting, std::vector<Stream*>& blockers) {
+  auto& ends = link.sends.empty() ? link.receives : link.sends;
+  bool moved = false;
+  for (; !ends.empty() && !ends.front()->aborted; ends.pop_front()) {
+    Transfer& end = *ends.front();
+    if (!end.starts_after.reached()) {
+      blockers.push_back(end.starts_after.stream);
+      break;
+    }
+    const std::span bytes(end.bytes > 0 ? bytes_of(end) : nullptr, end.bytes);
+    if (end.sends) meeting.send(end.peer, end.call, bytes);
+    if (!end.sends && !meeting.receive(end.peer, end.call, bytes)) break;
+    moved = end.done = true;
+  }
+  return moved;
+}
+
 Clique::Link& link_of(Clique& clique, int rank, const Transfer& end) {
   return clique.links[end.sends ? std::pair(rank, end.peer) : std::pair(end.peer, rank)];
 }
@@ -116,19 +134,23 @@ void gpusim::put_on_stream(ncclComm& comm, const Batch& operation) {
     (end->sends ? link.sends : link.receives).push_back(end);
     comm.unfinished.push_back(end);
   }
-  machine().scheduler.push(
-      stream, [operation, clique = comm.clique, rank = comm.rank](std::vector<Stream*>& blockers) {
-        const auto& ends = operation.transfers;
-        if (std::ranges::any_of(ends, &Transfer::aborted)) return Progress::finished;
-        bool moved = false;
-        for (const auto& end : ends) {
-          if (!end->done) moved = pass_messages(link_of(*clique, rank, *end), blockers) || moved;
-        }
-        if (!std::ranges::all_of(ends, &Transfer::done))
-          return moved ? Progress::some : Progress::none;
-        for (const auto& work : operation.afterwards) work();
-        return Progress::finished;
-      });
+  machine().scheduler.push(stream, [operation, clique = comm.clique,
+                                    rank = comm.rank](std::vector<Stream*>& blockers) {
+    const auto& ends = operation.transfers;
+    if (std::ranges::any_of(ends, &Transfer::aborted)) return Progress::finished;
+    bool moved = false;
+    for (const auto& end : ends) {
+      if (end->done) continue;
+      Clique::Link& link = link_of(*clique, rank, *end);
+      const bool remote = clique->meeting && end->peer != rank;
+      moved =
+          (remote ? pass_files(link, *clique->meeting, blockers) : pass_messages(link, blockers)) ||
+          moved;
+    }
+    if (!std::ranges::all_of(ends, &Transfer::done)) return moved ? Progress::some : Progress::none;
+    for (const auto& work : operation.afterwards) work();
+    return Progress::finished;
+  });
   comm.last_operation = stream.end();
 }
 

@@ -7,10 +7,12 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <thread>
 #include <utility>
 #include <vector>
 
 #include "machine.hpp"
+#include "nccl_meeting.hpp"
 
 namespace gpusim {
 
@@ -43,6 +45,8 @@ struct Clique {
   std::map<std::pair<int, int>, Link> links{};
   std::map<int, std::shared_ptr<Clique>> children{};
   int finalized = 0;
+  /// Set if the other ranks are other processes.
+  std::optional<Meeting> meeting{};
 };
 
 /// Calls that reach a stream as one operation.
@@ -68,4 +72,6 @@ struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name
   std::vector<std::shared_ptr<gpusim::Transfer>> unfinished{};
   /// NCCL runs a communicator's operations in order, whatever their streams.
   gpusim::Mark last_operation{};
+  /// Another process cannot run this one's streams when it waits for them, so this thread does.
+  std::jthread runner{};
 };

@@ -1,11 +1,14 @@
 // NCCL: the life of a communicator.
 
+#include <unistd.h>
+
 #include <atomic>
 #include <cstring>
 #include <thread>
 
 #include "fault.hpp"
 #include "nccl_comm.hpp"
+#include "settings.hpp"
 
 using namespace gpusim;
 
@@ -35,7 +38,22 @@ ncclComm* join(std::shared_ptr<Clique>& clique, int size, int rank, int device, 
   return new ncclComm{clique, rank, device, blocking};
 }
 
+/// Needs the machine's lock.
+void meet_processes(ncclComm& comm, const std::string& id) {
+  Meeting& meeting =
+      comm.clique->meeting.emplace(std::filesystem::path(settings().meeting) / id, comm.rank);
+  if (!meeting.sign("gpu", comm.device)) fault("NCCL rank {} shares a GPU with another", comm.rank);
+  comm.runner = std::jthread([&comm](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      const std::lock_guard lock(machine().mutex);
+      machine().scheduler.run_towards(comm.last_operation);
+    }
+  });
+}
+
 bool all_joined(const ncclComm& comm) {
+  if (comm.clique->meeting) return comm.clique->meeting->signatures("gpu") == comm.clique->size;
   const std::lock_guard lock(machine().mutex);
   return std::ssize(comm.clique->devices_by_rank) == comm.clique->size;
 }
@@ -51,7 +69,7 @@ const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
 ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
   static std::atomic<int> last = 0;
   *uniqueId = {};
-  fmt::format_to(uniqueId->internal, "{}", ++last);
+  fmt::format_to(uniqueId->internal, "{}-{}", getpid(), ++last);
   return ncclSuccess;
 }
 
@@ -62,6 +80,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
     const std::lock_guard lock(machine().mutex);
     *comm = join(cliques[commId.internal], nranks, rank, current_device(),
                  config == nullptr || config->blocking != 0);
+    if (settings().meeting != nullptr) meet_processes(**comm, commId.internal);
   }
   return finish(**comm, [made = *comm] { return all_joined(*made); });
 }
@@ -69,8 +88,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
 /// As in NCCL, it runs in the parent's mode, and sets `newcomm` only when it is complete.
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm,
                            ncclConfig_t* config) {
-  if (color != 0 || key != comm->rank || config == nullptr)
-    fault("ncclCommSplit: only a copy with its own config is simulated");
+  if (color != 0 || key != comm->rank || config == nullptr || comm->clique->meeting)
+    fault("ncclCommSplit: only a copy with its own config, within a process, is simulated");
   if (comm->in_progress) return ncclInvalidArgument;
   *newcomm = nullptr;
   std::unique_lock lock(machine().mutex);
@@ -94,16 +113,20 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   {
     const std::lock_guard lock(machine().mutex);
     ++comm->clique->finalized;
+    if (comm->clique->meeting) comm->clique->meeting->sign("finalized", comm->rank);
   }
   return finish(*comm, [=] {
     const std::lock_guard lock(machine().mutex);
-    return machine().scheduler.run_towards(comm->last_operation) &&
-           comm->clique->finalized == comm->clique->size;
+    const Clique& clique = *comm->clique;
+    const int finalized =
+        clique.meeting ? clique.meeting->signatures("finalized") : clique.finalized;
+    return machine().scheduler.run_towards(comm->last_operation) && finalized == clique.size;
   });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   if (comm->in_progress) return ncclInvalidArgument;
+  comm->runner = {};
   std::unique_lock lock(machine().mutex);
   machine().scheduler.run_until(comm->last_operation, lock);
   delete comm;
@@ -112,6 +135,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 /// Ends this rank's operations. The other ranks are not told, and stall.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  comm->runner = {};
   const std::lock_guard lock(machine().mutex);
   for (const auto& end : comm->unfinished) end->aborted = !end->done;
   delete comm;

@@ -17,12 +17,12 @@ struct Settings {
   bool newest_first = choice("GPUSIM_ORDER", {"lazy", "newest"}) == "newest";
   int devices = static_cast<int>(number("GPUSIM_DEVICES", 4));
   int architecture = static_cast<int>(number("GPUSIM_ARCH", 90));
+  const char* meeting = variable("GPUSIM_MEETING");
   std::int64_t bytes_per_device = std::int64_t{2} << 30U;
 
  private:
-  static const char* variable(const char* name) {
-    return std::getenv(name);
-  }  // NOLINT(concurrency-mt-unsafe)
+  // NOLINTNEXTLINE(concurrency-mt-unsafe)
+  static const char* variable(const char* name) { return std::getenv(name); }
 
   static std::int64_t number(const char* name, std::int64_t otherwise) {
     return variable(name) != nullptr ? std::stoll(variable(name)) : otherwise;

@@ -8,6 +8,10 @@ elseif(NOT shardopt_with_nccl)
   list(FILTER headers EXCLUDE REGEX "nccl|communicator")
 endif()
 
+if(NOT TARGET shardopt::mpi)
+  list(FILTER headers EXCLUDE REGEX mpi)
+endif()
+
 set(sources)
 foreach(header IN LISTS headers)
   string(MAKE_C_IDENTIFIER ${header} name)

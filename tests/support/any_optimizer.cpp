@@ -69,11 +69,20 @@ void train(const Job& job, const so::Model& model,
            const std::function<void(AnyOptimizer&, so::Group&)>& body) {
   const auto devices = job.machine.devices(job.ranks);
   run_ranks(job.ranks, [&](so::Group& threads) {
-    INFO(to_string(job.policies), " on ", job.machine.name, ", rank ", threads.rank(), " of ",
-         job.ranks);
-    const auto& device = devices[static_cast<std::size_t>(threads.rank())];
-    so::Group group = device->join(threads);
-    body(*make_optimizer(job.policies, group, model, job.options, device), group);
+    std::exception_ptr thrown;
+    {
+      // Unwinding an INFO writes to a global of doctest's, and ranks would race for it.
+      INFO(to_string(job.policies), " on ", job.machine.name, ", rank ", threads.rank(), " of ",
+           job.ranks);
+      try {
+        const auto& device = devices[static_cast<std::size_t>(threads.rank())];
+        so::Group group = device->join(threads);
+        body(*make_optimizer(job.policies, group, model, job.options, device), group);
+      } catch (...) {
+        thrown = std::current_exception();
+      }
+    }
+    if (thrown) std::rethrow_exception(thrown);
   });
 }
 

@@ -119,11 +119,15 @@ double Script::weight(std::size_t step, int rank) {
   return static_cast<double>(1 + (mix(step, rank) % 3));
 }
 
+Outcome play(const Script& script, AnyOptimizer& opt, so::Group& group) {
+  return Player(script, opt, group).play();
+}
+
 Outcome play(const Script& script, int ranks, const Policies& policies, const Machine& machine) {
   std::vector<Outcome> outcomes(static_cast<std::size_t>(ranks));
   train({ranks, policies, script.options, machine}, script.model,
         [&](AnyOptimizer& opt, so::Group& group) {
-          outcomes[static_cast<std::size_t>(group.rank())] = Player(script, opt, group).play();
+          outcomes[static_cast<std::size_t>(group.rank())] = play(script, opt, group);
         });
   for (std::size_t rank = 1; rank < outcomes.size(); ++rank) {
     INFO("rank ", rank, " against rank 0");

@@ -57,6 +57,9 @@ struct Outcome {
 /// Plays the script through the library, and checks that all ranks end with the same outcome.
 Outcome play(const Script& script, int ranks, const Policies& policies, const Machine& machine);
 
+/// Collective. One rank's part of that.
+Outcome play(const Script& script, AnyOptimizer& opt, so::Group& group);
+
 void check_same_bits(const Outcome& actual, const Outcome& expected);
 
 /// Forward and backward over tensors of awkward sizes, frozen, empty and with their own settings.

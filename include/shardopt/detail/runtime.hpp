@@ -124,7 +124,7 @@ class Runtime {
   std::unique_ptr<Backend> backend_;
   Allocation device_memory_;
   Allocation host_memory_;
-  std::unique_ptr<Transport> transport_;
+  std::shared_ptr<Transport> transport_;
 };
 
 }  // namespace shardopt::detail

@@ -18,4 +18,16 @@ inline int usable_cores() {
   return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
 }
 
+/// The lowest of them. Processes that share their cores have the same one.
+inline int first_usable_core() {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return 0;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(static_cast<unsigned>(core), &allowed)) return core;
+  }
+#endif
+  return 0;
+}
+
 }  // namespace shardopt::detail

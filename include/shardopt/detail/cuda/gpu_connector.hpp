@@ -67,7 +67,7 @@ class GpuConnector final : public Connector {
             host_topology().ranks_per_machine};
   }
 
-  std::unique_ptr<Transport> connect(const Call& call, Backend& backend,
+  std::shared_ptr<Transport> connect(const Call& call, Backend& backend,
                                      const TransportNeeds& needs) override {
     if (needs.kind == TransportKind::threads)
       return host_.connector()->connect(call, backend, needs);

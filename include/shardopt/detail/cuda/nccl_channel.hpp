@@ -109,7 +109,7 @@ class NcclChannel final : public Channel, public Connector {
     return {DeviceKind::cuda, TransportKind::nccl};
   }
 
-  std::unique_ptr<Transport> connect(const Call& call, Backend& backend,
+  std::shared_ptr<Transport> connect(const Call& call, Backend& backend,
                                      const TransportNeeds& needs) override {
     return NcclTransport::connect(call, *this, *nccl_, backend, needs);
   }

@@ -21,11 +21,11 @@ namespace shardopt::detail::gpu {
 class NcclTransport final : public Transport {
  public:
   /// Collective.
-  static std::unique_ptr<Transport> connect(const Call& call, Channel& channel, Communicator& nccl,
+  static std::shared_ptr<Transport> connect(const Call& call, Channel& channel, Communicator& nccl,
                                             Backend& backend, const TransportNeeds& needs) {
-    std::unique_ptr<Transport> transport;
+    std::shared_ptr<Transport> transport;
     allocate_together(channel, call, [&] {
-      transport = std::make_unique<NcclTransport>(channel, nccl,
+      transport = std::make_shared<NcclTransport>(channel, nccl,
                                                   dynamic_cast<CudaBackend&>(backend), needs);
     });
     return transport;
@@ -39,7 +39,7 @@ class NcclTransport final : public Transport {
         stream_(backend.of(Stream::transfer)),
         native_(needs.reduction == Reduction::native),
         memory_(backend.allocate(Space::device, needs.shared_bytes)),
-        exchange_(channel.rank(), channel.size(), needs.staging, memory_.get(), backend),
+        exchange_(channel.rank(), channel.size(), needs.staging, memory_.get()),
         ready_(backend.make_event()),
         done_(needs.max_transfers) {
     if (!native_ && channel.size() > max_sources * ranks_per_run) {
@@ -105,6 +105,7 @@ class NcclTransport final : public Transport {
   void sum_exactly(const ReduceScatter& transfer) {
     Extent{0, transfer.shard_elements}.in_chunks(exchange_.chunk(), [&](Extent part) {
       send(exchange_.slices(transfer, part));
+      exchange_.sum_slices(transfer, part, backend_);
       send(exchange_.partial_sums(part));
       exchange_.deliver(transfer, part);
     });

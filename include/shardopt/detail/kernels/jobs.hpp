@@ -91,8 +91,8 @@ struct ReduceJob {
 template <class Rule>
 struct ParamSetting {
   typename Rule::Coefficients coefficients;
-  /// False if no rank had a gradient for it. Its state then stays, and only the cast is redone:
-  /// the weights may be going to a staging buffer.
+  /// False if no rank had a gradient for it. Its state then stays. The CPU still redoes the cast,
+  /// since its weights may be going to a staging buffer.
   bool active;
 };
 

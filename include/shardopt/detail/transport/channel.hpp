@@ -34,7 +34,12 @@ class Channel {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] Clock::duration timeout() const { return timeout_; }
-  void set_timeout(Clock::duration timeout) { timeout_ = timeout; }
+  void set_timeout(std::chrono::duration<double> timeout) {
+    require_positive("the timeout in seconds", timeout.count());
+    // A deadline any further off would overflow the clock.
+    const std::chrono::duration<double> century = std::chrono::years(100);
+    timeout_ = std::chrono::ceil<Clock::duration>(std::min(timeout, century));
+  }
   /// This rank's share of its machine's cores.
   [[nodiscard]] virtual int cores() const = 0;
 
@@ -76,7 +81,7 @@ class Channel {
   template <class Ready>
   void wait_until(const Ready& ready, Clock::duration poll = std::chrono::hours(1)) {
     if (ready()) return;
-    const Clock::time_point deadline = Clock::now() + timeout_;
+    const Clock::time_point deadline = Clock::now() + timeout_ - time_to_find_laggards();
     for (;;) {
       const std::uint64_t seen = wakeups();
       // Read before `ready`, so that a call that was agreed before a failure succeeds everywhere.
@@ -123,6 +128,8 @@ class Channel {
   /// Returns once `wakeups()` may differ from `seen`, or at the deadline.
   virtual void sleep(std::uint64_t seen, Clock::time_point deadline) = 0;
   virtual std::string describe_laggards() = 0;
+  /// The last part of the timeout, which `describe_laggards` may take.
+  [[nodiscard]] virtual Clock::duration time_to_find_laggards() const { return {}; }
   virtual std::string report_failure() = 0;
 
   int rank_;

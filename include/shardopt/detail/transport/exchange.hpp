@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "shardopt/detail/backend.hpp"
@@ -26,7 +27,8 @@ struct Message {
 
 /// A reduce-scatter by messages, with the bits of one that reads the ranks' memory. It says what to
 /// send for one chunk of the shards; a transport does the sending, and calls the phases in order.
-/// Between two ranks, messages match in the order given. A rank may send to itself.
+/// Between two ranks, messages match in the order given. A rank may send to itself. Ranks that can
+/// read each other's memory send each other no slices.
 ///
 /// Up to 8 ranks, each sends every other its slice. With more, that would cost up to 8 times the
 /// traffic of a ring between 8-GPU machines. So each run of 8 first shares out all destinations and
@@ -38,7 +40,7 @@ class Exchange {
     const int ranks = blueprint.layout.ranks;
     const bool own_sum = blueprint.topology.transport == TransportKind::nccl &&
                          blueprint.options.reduction == Reduction::native;
-    if (blueprint.topology.transport == TransportKind::threads || own_sum) return {};
+    if (all_in_reach(blueprint.topology, ranks) || own_sum) return {};
     std::int64_t largest = 0;
     for (const UnitLayout& unit : blueprint.layout.units)
       largest = std::max(largest, unit.trainable_shard);
@@ -46,6 +48,13 @@ class Exchange {
     const Region region =
         blueprint.reserve(Arena::shared, &MemoryUse::buffers, bytes(ranks, staging));
     return {region.offset, staging.chunk, wire};
+  }
+
+  /// Whether every rank can read every other's memory, so that no exchange is needed.
+  static bool all_in_reach(const Topology& topology, int ranks) {
+    const bool one_machine = topology.ranks_per_machine == 0 || topology.ranks_per_machine >= ranks;
+    return topology.transport == TransportKind::threads ||
+           (topology.transport == TransportKind::mpi && one_machine);
   }
 
   /// The staging for shards of up to `largest` elements: about 32 MiB, and whole tiles.
@@ -63,14 +72,20 @@ class Exchange {
                     Areas(ranks, run_around(ranks - 1, ranks).size(), staging).end);
   }
 
-  Exchange(int rank, int ranks, const Staging& staging, std::byte* memory, Backend& backend)
+  /// `in_reach` has, by rank, the memory of those that this rank can read, and else null.
+  Exchange(int rank, int ranks, const Staging& staging, std::byte* memory,
+           std::vector<const std::byte*> in_reach = {})
       : rank_(rank),
         ranks_(ranks),
         run_(run_around(rank, ranks)),
         staging_(staging),
         areas_(ranks, run_.size(), staging),
+        memory_(memory),
         inbox_(memory + staging.offset),
-        backend_(backend) {
+        in_reach_(std::move(in_reach)),
+        all_staged_(in_reach_.empty()) {
+    in_reach_.resize(static_cast<std::size_t>(ranks));
+    if (!two_levels()) in_reach_[static_cast<std::size_t>(rank)] = memory;
     messages_.reserve((2 * static_cast<std::size_t>(ranks)) + (2 * std::size_t{ranks_per_run}));
     sources_.reserve(static_cast<std::size_t>(ranks));
   }
@@ -83,13 +98,12 @@ class Exchange {
     const std::int64_t size = part.size() * size_of(transfer.type);
     for (int to = 0; to < ranks_; ++to) {
       const int summer = summer_for(to, run_);
-      if (two_levels() || to != rank_) {
-        messages_.push_back({Message::Direction::send, slice(transfer, part, to), size, summer});
-      }
+      if (memory_of(summer) != nullptr) continue;
+      messages_.push_back({Message::Direction::send, slice(transfer, part, to), size, summer});
     }
     std::byte* next = inbox_;
     for (auto from = static_cast<int>(run_.begin); from < run_.end; ++from) {
-      if (!two_levels() && from == rank_) continue;
+      if (memory_of(from) != nullptr) continue;
       for (std::int64_t i = 0; i < served(); ++i, next += size) {
         messages_.push_back({Message::Direction::receive, next, size, from});
       }
@@ -97,23 +111,29 @@ class Exchange {
     return messages_;
   }
 
-  /// Phase 2, once the slices have arrived: sums them, and gives the partial sums to send on.
-  /// With one run there are none.
+  /// Phase 2, once the slices have arrived: sums them, if there are several runs.
+  void sum_slices(const ReduceScatter& transfer, Extent part, Backend& backend) {
+    if (!two_levels()) return;
+    // A rank's staged slices lie end to end, so one launch can sum them all.
+    Extent{0, served()}.in_chunks(all_staged_ ? served() : 1, [&](Extent turns) {
+      point_at_slices(transfer, part, turns.begin);
+      auto* sums = reinterpret_cast<float*>(inbox_ + areas_.sums_out);
+      backend.reduce({.tiles = TileList::over(turns.size() * part.size()),
+                      .sources = {sources_.data(), static_cast<int>(run_.size()), transfer.type},
+                      .sum = sums + (turns.begin * part.size()),
+                      .reports = reinterpret_cast<TileReport*>(inbox_ + areas_.reports)},
+                     Stream::transfer);
+    });
+  }
+
+  /// Phase 3: those sums, between the runs.
   const std::vector<Message>& partial_sums(Extent part) {
     messages_.clear();
     if (!two_levels()) return messages_;
-    const std::int64_t elements = served() * part.size();
-    point_at(inbox_, run_.size(), elements * size_of(staging_.type));
-    backend_.reduce({.tiles = TileList::over(elements),
-                     .sources = {sources_.data(), static_cast<int>(run_.size()), staging_.type},
-                     .sum = reinterpret_cast<float*>(inbox_ + areas_.sums_out),
-                     .reports = reinterpret_cast<TileReport*>(inbox_ + areas_.reports)},
-                    Stream::transfer);
-
     const std::int64_t size = part.size() * size_of(DType::fp32);
     for (std::int64_t i = 0; i < served(); ++i) {
-      messages_.push_back({Message::Direction::send, inbox_ + areas_.sums_out + (i * size), size,
-                           static_cast<int>(rank_ - run_.begin + (i * run_.size()))});
+      messages_.push_back(
+          {Message::Direction::send, inbox_ + areas_.sums_out + (i * size), size, served_rank(i)});
     }
     for (int run = 0; run < runs(); ++run) {
       messages_.push_back({Message::Direction::receive, inbox_ + areas_.sums_in + (run * size),
@@ -122,14 +142,15 @@ class Exchange {
     return messages_;
   }
 
-  /// Phase 3, once those have arrived: hands this rank's part to the sink.
+  /// Phase 4, once those have arrived: hands this rank's part to the sink.
   void deliver(const ReduceScatter& transfer, Extent part) {
     if (two_levels()) {
-      point_at(inbox_ + areas_.sums_in, runs(), part.size() * size_of(DType::fp32));
+      const auto* sums = reinterpret_cast<const float*>(inbox_ + areas_.sums_in);
+      sources_.clear();
+      for (int run = 0; run < runs(); ++run) sources_.push_back(sums + (run * part.size()));
       transfer.sink->receive(transfer.unit, part, {sources_.data(), runs(), DType::fp32, runs()});
     } else {
-      point_at(inbox_, ranks_ - 1, part.size() * size_of(transfer.type));
-      sources_.insert(sources_.begin() + rank_, slice(transfer, part, rank_));
+      point_at_slices(transfer, part, 0);
       transfer.sink->receive(transfer.unit, part, {sources_.data(), ranks_, transfer.type});
     }
   }
@@ -173,15 +194,29 @@ class Exchange {
   [[nodiscard]] std::int64_t served() const {
     return divide_up(ranks_ - (rank_ - run_.begin), run_.size());
   }
+  [[nodiscard]] int served_rank(std::int64_t turn) const {
+    return static_cast<int>(rank_ - run_.begin + (turn * run_.size()));
+  }
+  [[nodiscard]] const std::byte* memory_of(int rank) const {
+    return in_reach_[static_cast<std::size_t>(rank)];
+  }
 
   static std::byte* slice(const ReduceScatter& transfer, Extent part, int to) {
     return transfer.whole +
            (((to * transfer.shard_elements) + part.begin) * size_of(transfer.type));
   }
 
-  void point_at(const std::byte* first, std::int64_t count, std::int64_t stride) {
+  /// Makes the sources the run's slices for `served_rank(turn)`.
+  void point_at_slices(const ReduceScatter& transfer, Extent part, std::int64_t turn) {
+    const std::int64_t size = part.size() * size_of(transfer.type);
+    const std::ptrdiff_t offset = slice(transfer, part, served_rank(turn)) - memory_;
+    const std::byte* staged = inbox_ + (turn * size);
     sources_.clear();
-    for (std::int64_t i = 0; i < count; ++i) sources_.push_back(first + (i * stride));
+    for (auto from = static_cast<int>(run_.begin); from < run_.end; ++from) {
+      sources_.push_back(memory_of(from) != nullptr
+                             ? memory_of(from) + offset
+                             : std::exchange(staged, staged + (served() * size)));
+    }
   }
 
   int rank_;
@@ -189,8 +224,10 @@ class Exchange {
   Extent run_;
   Staging staging_;
   Areas areas_;
+  std::byte* memory_;
   std::byte* inbox_;
-  Backend& backend_;
+  std::vector<const std::byte*> in_reach_;
+  bool all_staged_;
   std::vector<Message> messages_;
   std::vector<const void*> sources_;
 };

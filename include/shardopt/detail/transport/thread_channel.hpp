@@ -73,7 +73,7 @@ class ThreadChannel final : public Channel, public Connector {
     });
   }
 
-  std::unique_ptr<Transport> connect(const Call& call, Backend& backend,
+  std::shared_ptr<Transport> connect(const Call& call, Backend& backend,
                                      const TransportNeeds& needs) override {
     std::shared_ptr<Port> mine;
     allocate_together(*this, call, [&] { mine = std::make_shared<Port>(backend, needs); });
@@ -87,7 +87,7 @@ class ThreadChannel final : public Channel, public Connector {
     failing_together([&] {
       for (const auto& port : ports) backend.reach(port->device);
     });
-    return std::make_unique<DirectTransport>(*this, backend, std::move(ports));
+    return std::make_shared<DirectTransport>(*this, backend, std::move(ports));
   }
 
  private:

@@ -112,7 +112,7 @@ class Connector {
   /// Local. What an optimizer with these options must plan for. Throws UsageError if it cannot run.
   [[nodiscard]] virtual Topology topology(const Options& options) const = 0;
   /// Collective.
-  virtual std::unique_ptr<Transport> connect(const Call& call, Backend& backend,
+  virtual std::shared_ptr<Transport> connect(const Call& call, Backend& backend,
                                              const TransportNeeds& needs) = 0;
 };
 

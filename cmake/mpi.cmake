@@ -1,0 +1,17 @@
+# Adds shardopt::mpi, if it is wanted and MPI is there.
+if(NOT SHARDOPT_MPI)
+  return()
+endif()
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(MPI_CXX_SKIP_MPICXX ON CACHE BOOL "Leave out the C++ bindings that MPI-3 removed")
+endif()
+if(SHARDOPT_MPI STREQUAL AUTO)
+  find_package(MPI 3.0 QUIET COMPONENTS CXX)
+else()
+  find_package(MPI 3.0 REQUIRED COMPONENTS CXX)
+endif()
+if(MPI_CXX_FOUND)
+  shardopt_add_component(mpi INTERFACE)
+  target_link_libraries(shardopt_mpi INTERFACE shardopt::shardopt MPI::MPI_CXX)
+endif()

@@ -1,0 +1,36 @@
+# Real jobs on this machine (label mpi). OpenMPI must be told that root and more ranks than cores
+# are meant, and to stay on loopback.
+set(mpiexec ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG})
+set(mpi_environment OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+  OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+  OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
+  OMPI_MCA_oob_tcp_if_include=lo UCX_TLS=self,sm)
+
+function(add_mpi_test name)
+  add_test(NAME mpi.${name} COMMAND ${ARGN})
+  set_tests_properties(mpi.${name} PROPERTIES LABELS mpi TIMEOUT 900 PROCESSORS 2
+    FAIL_REGULAR_EXPRESSION "assertions: +0 " ENVIRONMENT "${mpi_environment}")
+endfunction()
+
+file(GLOB sources CONFIGURE_DEPENDS mpi/*_test.cpp)
+shardopt_add_program(mpi_tests SOURCES ${sources} mpi/world.cpp LIBRARIES test_support shardopt::mpi)
+target_precompile_headers(mpi_tests PRIVATE mpi/world.hpp)
+
+# add_mpi_job(<file's behaviour> <ranks>...)
+function(add_mpi_job behaviour)
+  foreach(ranks IN LISTS ARGN)
+    add_mpi_test(${behaviour}.${ranks}
+      ${mpiexec} ${ranks} $<TARGET_FILE:mpi_tests> --source-file=*/${behaviour}_test.cpp)
+  endforeach()
+endfunction()
+
+add_mpi_job(conformance 1 2 3 6 17)
+add_mpi_job(no_hang 2 3)
+add_mpi_job(borrowing 3)
+add_mpi_job(memory 2)
+add_mpi_job(finalize 2)
+
+if(SHARDOPT_BUILD_EXAMPLES)
+  add_mpi_test(train_gpt
+    ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_gpt.sh $<TARGET_FILE:train_gpt> mpi ${mpiexec})
+endif()

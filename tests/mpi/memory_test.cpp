@@ -1,0 +1,80 @@
+#include <filesystem>
+#include <fstream>
+#include <shardopt/detail/cpu/cpu_backend.hpp>
+
+#include "mpi/world.hpp"
+
+namespace test {
+namespace {
+
+/// With fp32 at stage 1, it takes `bytes` of the memory that other ranks read, and little else.
+so::Model frozen_model(std::int64_t bytes) {
+  so::Model model;
+  model.add_param(model.add_unit("unit"), "frozen", {bytes / 4}, {.frozen = true});
+  return model;
+}
+
+std::int64_t resident_shared_bytes() {
+  std::ifstream status("/proc/self/status");
+  std::int64_t kibibytes = -1;
+  for (std::string word; status >> word;) {
+    if (word == "RssShmem:") status >> kibibytes;
+  }
+  return kibibytes * 1024;
+}
+
+TEST_CASE("too little shared memory is an error that names the option, and the group lives on") {
+  so::mpi::Group group(world());
+  std::array capacity = {static_cast<std::int64_t>(std::filesystem::space("/dev/shm").capacity)};
+  group.broadcast(capacity);
+  check_error<so::MemoryError>([&] { make_optimizer({}, group, frozen_model(capacity[0])); },
+                               {"/dev/shm has", "shared_windows"});
+  CHECK(make_optimizer({}, group, TwoUnits().model)->step().applied);
+}
+
+TEST_CASE("the memory is as planned, with staging only where messages are sent") {
+  const TwoUnits m;
+  const so::MemoryPlan threads = plan({.stage = 2}, m.model, {}, 2);
+  for (const bool windows : {true, false}) {
+    so::mpi::Group group(world(), {.shared_windows = windows});
+    const so::MemoryPlan actual = make_optimizer({.stage = 2}, group, m.model)->memory();
+    CHECK(actual ==
+          plan({.stage = 2}, m.model, {}, 2,
+               {.transport = so::TransportKind::mpi, .ranks_per_machine = windows ? 2 : 1}));
+    // The other rank's slice: 700 fp32 elements, halved and padded to 512.
+    CHECK(actual.device_bytes() - threads.device_bytes() == (windows ? 0 : 512 * 4));
+  }
+}
+
+TEST_CASE("the windows of optimizers that have ended are given back") {
+  constexpr std::int64_t bytes = 16 << 20;
+  (void)world();
+  const std::int64_t before = resident_shared_bytes();
+  const auto windows = [&] { return (resident_shared_bytes() - before + bytes / 2) / bytes; };
+  {
+    so::mpi::Group group(world());
+    for (int turn = 0; turn < 3; ++turn) {
+      const auto opt = make_optimizer({}, group, frozen_model(bytes));
+      CHECK(windows() == 1);
+    }
+  }
+  CHECK(windows() == 0);
+}
+
+TEST_CASE("a shard of more than 2^31 bytes is gathered by messages") {
+  if (!full_run()) return;  // It takes 9 GiB.
+  constexpr std::int64_t shard = (std::int64_t{1} << 31U) + 4096;
+  so::mpi::Group group(world(), {.shared_windows = false});
+  so::detail::CpuBackend cpu(1);
+  const auto transport = group.connector()->connect(so::detail::Call("test"), cpu, {2 * shard, 1});
+  std::byte* whole = transport->memory();
+  std::fill_n(whole + (group.rank() * shard), shard, static_cast<std::byte>(group.rank() + 1));
+  transport->start(so::detail::AllGather{whole + (group.rank() * shard), whole, shard}, {});
+  transport->synchronize();
+  CHECK(std::count(whole, whole + shard, std::byte{1}) == shard);
+  CHECK(std::count(whole + shard, whole + (2 * shard), std::byte{2}) == shard);
+  transport->close();
+}
+
+}  // namespace
+}  // namespace test
