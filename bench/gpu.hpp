@@ -12,9 +12,8 @@
 namespace bench {
 
 /// SHARDOPT_BENCH_SMALL asks for one tiny round, which checks the answers and measures nothing.
-inline bool small() {
-  return std::getenv("SHARDOPT_BENCH_SMALL") != nullptr;
-}  // NOLINT(concurrency-mt-unsafe)
+// NOLINTNEXTLINE(concurrency-mt-unsafe): nothing changes the environment
+inline bool small() { return std::getenv("SHARDOPT_BENCH_SMALL") != nullptr; }
 
 inline void on_gpu(benchmark::internal::Benchmark* cases, std::int64_t elements) {
   cases->Arg(small() ? 1 << 15 : elements)->Iterations(small() ? 1 : 21);

@@ -4,8 +4,10 @@
 
 namespace so = shardopt;
 
-[[maybe_unused]] static void misuse(so::Group& group, const so::Model& model, so::UnitId unit,
-                                    so::ParamId param) {
+namespace {
+
+[[maybe_unused]] void misuse(so::Group& group, const so::Model& model, so::UnitId unit,
+                             so::ParamId param) {
 #if defined(OFFLOAD_ALL_BELOW_STAGE_3)
   so::Optimizer<so::Stage2, so::Bf16, so::CpuOffloadAll> opt(group, model);
 #elif defined(POLICIES_OUT_OF_ORDER)
@@ -23,3 +25,5 @@ namespace so = shardopt;
   lease.weight(param)[0] = so::bfloat16(1);
 #endif
 }
+
+}  // namespace

@@ -195,8 +195,9 @@ class Parser {
 
   std::size_t row(const std::string& word) {
     if (word.empty()) fault("PTX: the kernel ends early");
-    for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
-      if (const auto found = scope->find(word); found != scope->end()) return found->second;
+    for (std::size_t depth = scopes_.size(); depth > 0; --depth) {
+      const auto& scope = scopes_[depth - 1];
+      if (const auto found = scope.find(word); found != scope.end()) return found->second;
     }
     if (word == "_") return add_row(0);
     if (const auto value = literal_value(word)) return scopes_.front()[word] = add_row(*value);

@@ -11,6 +11,7 @@ namespace gpusim {
 namespace {
 
 thread_local cudaError_t last_error = cudaSuccess;
+thread_local int chosen_device = 0;
 
 bool exists(int device) { return device >= 0 && device < settings().devices; }
 
@@ -32,10 +33,7 @@ Machine& machine() {
   return the_machine;
 }
 
-int& current_device() {
-  thread_local int device = 0;
-  return device;
-}
+int& current_device() { return chosen_device; }
 
 cudaError_t failure(cudaError_t error) { return last_error = error; }
 

@@ -49,9 +49,9 @@ class CudaDevice final : public TestDevice {
   static constexpr std::size_t capacity = std::size_t{3} << 20U;
 
   void copy(void* to, const void* from, std::size_t bytes) {
-    if (bytes > 0)
-      gpu::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()),
-                 "cudaMemcpyAsync");
+    if (bytes == 0) return;
+    gpu::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()),
+               "cudaMemcpyAsync");
   }
 
   int index_;
@@ -75,9 +75,9 @@ Machine cuda_machine(const std::string& name, int gpus, const Joiner& join) {
 
 int gpus_in_reach() {
   const int count = so::cuda::device_count();
-  for (int index = 1; index < count; ++index) {
-    for (int earlier = 0; earlier < index; ++earlier) {
-      if (!gpu::can_reach(index, earlier) || !gpu::can_reach(earlier, index)) return index;
+  for (int a = 1; a < count; ++a) {
+    for (int b = 0; b < a; ++b) {
+      if (!gpu::can_reach(a, b) || !gpu::can_reach(b, a)) return a;
     }
   }
   return count;

@@ -28,8 +28,8 @@ inline void require_group_device(const Device& of_group, const Options& options)
 class GpuConnector final : public Connector {
  public:
   /// Collective.
-  GpuConnector(const Group& host, const Device& device, bool allow_peer_reads)
-      : host_(host), device_(device) {
+  GpuConnector(Group host, const Device& device, bool allow_peer_reads)
+      : host_(std::move(host)), device_(device) {
     if (device.kind() != DeviceKind::cuda)
       fail("cuda::Group: the device is the CPU. Use cuda::device");
     const std::vector<int> gpus = from_all_ranks(device.index());

@@ -48,8 +48,7 @@ class NcclChannel final : public Channel, public Connector {
     try {
       barrier(Call::departure());
       nccl_->finalize();
-    } catch (
-        ...) {  // NOLINT(bugprone-empty-catch): the other ranks report it, and this one is gone
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the other ranks report it
     }
   }
 

@@ -47,7 +47,7 @@ class Call {
  private:
   std::array<char, 24> function_{};
   std::array<char, 88> subject_{};
-  std::int64_t key_ = 0;
+  [[maybe_unused]] std::int64_t key_ = 0;  // Read through `identity`.
   /// Counts a group's optimizers from 1; 0 for a call on the group itself.
   std::int64_t optimizer_ = 0;
   std::int64_t unwinding_ = 0;
