@@ -3,6 +3,7 @@ project(shardopt VERSION 0.0.1 DESCRIPTION "ZeRO-style sharded training for C++ 
 
 option(SHARDOPT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDOPT_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(SHARDOPT_BUILD_TOOLS "Build the shardopt command" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDOPT_BUILD_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDOPT_INSTALL "Generate install rules" ${PROJECT_IS_TOP_LEVEL})
 set(SHARDOPT_CUDA AUTO CACHE STRING "Build shardopt::cuda: ON, OFF, or AUTO if nvcc is found")
@@ -10,6 +11,7 @@ set(SHARDOPT_NCCL AUTO CACHE STRING "Use NCCL in shardopt::cuda: ON, OFF, or AUT
 set(SHARDOPT_MPI AUTO CACHE STRING "Build shardopt::mpi: ON, OFF, or AUTO if MPI is found")
 option(SHARDOPT_WARNINGS_AS_ERRORS "Fail the build on a warning in shardopt's own targets" OFF)
 
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(GNUInstallDirs)
 include(cmake/targets.cmake)
 
@@ -35,12 +37,16 @@ if(shardopt_with_cuda)
 endif()
 
 include(cmake/mpi.cmake)
+include(cmake/files.cmake)
 
 if(TARGET Eigen3::Eigen)
   shardopt_add_component(eigen INTERFACE)
   target_link_libraries(shardopt_eigen INTERFACE shardopt::shardopt Eigen3::Eigen)
 endif()
 
+if(SHARDOPT_BUILD_TOOLS OR SHARDOPT_BUILD_TESTS)
+  add_subdirectory(tools/shardopt)
+endif()
 if(SHARDOPT_BUILD_EXAMPLES)
   add_subdirectory(examples)
 endif()

@@ -4,6 +4,13 @@ foreach(name IN ITEMS update reduce_scatter collectives)
   shardopt_add_program(bench_${name} SOURCES ${name}.cpp LIBRARIES bench_probes)
 endforeach()
 
+shardopt_add_program(bench_checkpoint SOURCES checkpoint.cpp LIBRARIES bench_probes shardopt::checkpoint)
+target_compile_options(bench_checkpoint PRIVATE -O2)
+if(TARGET model_file)
+  shardopt_add_program(peak_memory SOURCES peak_memory.cpp LIBRARIES model_file)
+  target_compile_options(peak_memory PRIVATE -O1)
+endif()
+
 add_library(bench_probes STATIC main.cpp probes.cpp)
 target_include_directories(bench_probes PRIVATE . ${PROJECT_SOURCE_DIR}/kernels/cpu)
 target_link_libraries(bench_probes PUBLIC shardopt::shardopt benchmark::benchmark PRIVATE hwy::hwy)

@@ -32,11 +32,14 @@ void update_streams(const UpdateJob& given, Extent elements) {
   for (std::int64_t i = elements.begin; i < elements.end; i += width) {
     const auto nothing = hn::And(load(job.gradient, i), zero);
     const auto master = hn::Or(load(job.master, i), nothing);
-    for (float* moment : {job.moments[0], job.moments[1]}) {
-      hn::Store(hn::Or(load(moment, i), nothing), Words(),
-                reinterpret_cast<std::uint32_t*>(moment) + i);
+    for (void* moment : {job.moments[0], job.moments[1]}) {
+      hn::Store(hn::Or(load(moment, i), nothing), Words(), static_cast<std::uint32_t*>(moment) + i);
     }
     hn::Store(master, Words(), reinterpret_cast<std::uint32_t*>(job.master) + i);
+    if (job.ema != nullptr) {
+      hn::Store(hn::Or(load(job.ema, i), nothing), Words(),
+                reinterpret_cast<std::uint32_t*>(job.ema) + i);
+    }
     if (job.weight_type == shardopt::DType::fp32) {
       hn::Stream(master, Words(), static_cast<std::uint32_t*>(job.weights) + i);
     } else {

@@ -40,7 +40,6 @@ if(SHARDOPT_BUILD_TESTS)
 endif()
 set(shardopt_with_cuda TRUE)
 
-list(APPEND CMAKE_MODULE_PATH ${CMAKE_CURRENT_LIST_DIR})
 if(SHARDOPT_NCCL STREQUAL AUTO)
   find_package(NCCL QUIET)
 elseif(SHARDOPT_NCCL)

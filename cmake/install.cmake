@@ -7,6 +7,9 @@ foreach(component IN LISTS components)
   install(EXPORT shardopt-${component}-targets NAMESPACE shardopt:: DESTINATION ${package_dir})
 endforeach()
 
+if(TARGET shardopt_command)
+  install(TARGETS shardopt_command)
+endif()
 install(DIRECTORY include/shardopt TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC)
 
@@ -15,6 +18,7 @@ configure_package_config_file(cmake/shardopt-config.cmake.in shardopt-config.cma
 write_basic_package_version_file(shardopt-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES
   cmake/FindNCCL.cmake
+  cmake/FindxxHashHeader.cmake
   ${PROJECT_BINARY_DIR}/shardopt-config.cmake
   ${PROJECT_BINARY_DIR}/shardopt-config-version.cmake
   DESTINATION ${package_dir})

@@ -15,11 +15,11 @@ endif()
 
 shardopt_add_program(train_gpt
   SOURCES
-    gpt/corpus.cpp gpt/flags.cpp gpt/gradient_check.cpp gpt/layers.cpp gpt/main.cpp gpt/network.cpp
-    gpt/parameters.cpp gpt/progress.cpp gpt/sample.cpp
-  LIBRARIES example_launch shardopt::eigen CLI11::CLI11)
+    gpt/corpus.cpp gpt/flags.cpp gpt/gradient_check.cpp gpt/interrupt.cpp gpt/job.cpp gpt/layers.cpp
+    gpt/main.cpp gpt/network.cpp gpt/parameters.cpp gpt/progress.cpp gpt/recipe.cpp gpt/sample.cpp
+  LIBRARIES example_launch shardopt::checkpoint shardopt::config shardopt::eigen CLI11::CLI11)
 target_compile_definitions(train_gpt PRIVATE SHARDOPT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-# The time goes in layers.cpp. The rest, with its 27 policy combinations, should compile fast.
+# The time goes in layers.cpp. The rest, with its 54 policy combinations, should compile fast.
 target_compile_options(train_gpt PRIVATE -O1)
 set_source_files_properties(gpt/layers.cpp PROPERTIES COMPILE_OPTIONS -O3)
 

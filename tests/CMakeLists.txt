@@ -11,7 +11,7 @@ add_library(test_support STATIC
   support/script.cpp
   support/script_writers.cpp)
 target_include_directories(test_support PUBLIC .)
-target_link_libraries(test_support PUBLIC shardopt::shardopt doctest::doctest)
+target_link_libraries(test_support PUBLIC shardopt::shardopt doctest::doctest PRIVATE model_file)
 target_compile_definitions(test_support
   PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS SHARDOPT_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 # Tests spend longer in the compiler than running. The reference's sums must not be contracted.
@@ -34,7 +34,16 @@ endfunction()
 
 shardopt_add_suite(core LIBRARIES shardopt::eigen hwy::hwy)
 target_precompile_headers(core_tests PRIVATE support/checks.hpp)
-shardopt_add_suite(heap)
+
+add_library(checkpoint_support STATIC support/checkpoints.cpp)
+target_link_libraries(checkpoint_support PUBLIC test_support shardopt::checkpoint)
+shardopt_set_warnings(checkpoint_support)
+shardopt_add_suite(checkpoint LIBRARIES checkpoint_support)
+target_precompile_headers(checkpoint_tests PRIVATE support/checkpoints.hpp)
+shardopt_add_suite(config LIBRARIES shardopt::config)
+target_compile_options(config_tests PRIVATE -O0)
+shardopt_add_suite(crash LIBRARIES checkpoint_support ${CMAKE_DL_LIBS})
+shardopt_add_suite(heap LIBRARIES checkpoint_support)
 
 # The compiler as someone with no build system calls it.
 get_target_property(fmt_includes fmt::fmt INTERFACE_INCLUDE_DIRECTORIES)
@@ -56,10 +65,19 @@ endif()
 
 if(SHARDOPT_BUILD_EXAMPLES)
   add_test(NAME examples.readme_snippet COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/examples/readme_snippet.sh)
-  foreach(check IN ITEMS learns gradients same_losses bad_input)
+  foreach(check IN ITEMS learns gradients same_losses resumes pretrained configs bad_input)
     add_test(NAME examples.train_gpt.${check}
       COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_gpt.sh $<TARGET_FILE:train_gpt> ${check})
   endforeach()
+endif()
+
+if(SHARDOPT_BUILD_TOOLS)
+  shardopt_add_suite(command LIBRARIES checkpoint_support)
+  add_dependencies(command_tests shardopt_command)
+  target_sources(command_tests PRIVATE command/run.cpp)
+  target_compile_options(command_tests PRIVATE -O0)
+  target_compile_definitions(command_tests PRIVATE SHARDOPT_COMMAND="$<TARGET_FILE:shardopt_command>")
+  add_subdirectory(fuzz)
 endif()
 
 if(TARGET shardopt::mpi)

@@ -21,7 +21,7 @@ shardopt_set_warnings(from_nvcc)
 shardopt_add_program(gpu_probe SOURCES gpu/probe.cpp LIBRARIES shardopt::cuda)
 target_compile_options(gpu_probe PRIVATE -O0)
 add_library(gpu_support STATIC support/cuda_device.cpp)
-target_link_libraries(gpu_support PUBLIC test_support shardopt::cuda)
+target_link_libraries(gpu_support PUBLIC checkpoint_support shardopt::cuda)
 shardopt_set_warnings(gpu_support)
 
 # The gpu suite must start on a machine with no NCCL, so the tests that need it are apart.

@@ -13,7 +13,7 @@ function(add_mpi_test name)
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS mpi/*_test.cpp)
-shardopt_add_program(mpi_tests SOURCES ${sources} mpi/world.cpp LIBRARIES test_support shardopt::mpi)
+shardopt_add_program(mpi_tests SOURCES ${sources} mpi/world.cpp LIBRARIES checkpoint_support shardopt::mpi)
 target_precompile_headers(mpi_tests PRIVATE mpi/world.hpp)
 
 # add_mpi_job(<file's behaviour> <ranks>...)
@@ -26,6 +26,7 @@ endfunction()
 
 add_mpi_job(conformance 1 2 3 6 17)
 add_mpi_job(no_hang 2 3)
+add_mpi_job(checkpoint 3)
 add_mpi_job(borrowing 3)
 add_mpi_job(memory 2)
 add_mpi_job(finalize 2)

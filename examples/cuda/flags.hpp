@@ -1,6 +1,6 @@
 #pragma once
 
-#include <string>
+#include <shardopt/policy_choice.hpp>
 #include <variant>
 
 #include "launch/launch.hpp"
@@ -10,7 +10,7 @@ namespace spirals {
 struct Flags {
   launch::Ranks ranks;
   int stage = 3;
-  std::string offload = "none";
+  shardopt::OffloadKind offload = shardopt::OffloadKind::none;
   int steps = 200;
   bool nccl = false;
 };

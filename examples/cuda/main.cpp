@@ -7,15 +7,10 @@
 namespace spirals {
 namespace {
 
-template <class Offload>
-constexpr std::array by_stage = {train<so::Stage0, Offload>, train<so::Stage1, Offload>,
-                                 train<so::Stage2, Offload>, train<so::Stage3, Offload>};
-
 int run(const Flags& flags) {
-  const auto stage = static_cast<std::size_t>(flags.stage);
-  auto* trainer =
-      flags.offload == "none" ? by_stage<so::NoOffload>[stage] : by_stage<so::CpuOffload>[stage];
-  if (flags.offload == "cpu-all") trainer = train<so::Stage3, so::CpuOffloadAll>;
+  const so::PolicyChoice choice{flags.stage, so::DType::bf16, flags.offload};
+  auto* trainer = so::with_optimizer_type<so::Bf16>(
+      choice, []<class Optimizer>(std::type_identity<Optimizer>) { return &train<Optimizer>; });
   const so::Model model = describe_model();
   launch::run(flags.ranks,
               [&](so::Group& host, int local_rank) { trainer(flags, model, host, local_rank); });

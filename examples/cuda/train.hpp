@@ -77,7 +77,7 @@ class Network {
 };
 
 /// One rank's whole run. Threads share GPUs if there are too few; processes need one each.
-template <class Stage, class Offload>
+template <class Optimizer>
 void train(const Flags& flags, const so::Model& model, so::Group& host, int local_rank) {
   const int index = local_rank % so::cuda::device_count();
   Workspace gpu(index);
@@ -87,7 +87,7 @@ void train(const Flags& flags, const so::Model& model, so::Group& host, int loca
   options.schedule = so::schedule::cosine(0, flags.steps);
   options.max_grad_norm = 1;
   so::cuda::Group group(host, options.device, {.peer_reads = !flags.nccl});
-  so::Optimizer<Stage, so::Bf16, Offload> opt(group, model, options);
+  Optimizer opt(group, model, options);
   if (group.rank() == 0) fmt::print("{}\n", to_string(opt.memory()));
 
   std::mt19937 random(static_cast<unsigned>(group.rank()));

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <set>
@@ -42,11 +44,30 @@ std::string read_own_text() {
 
 }  // namespace
 
-Corpus::Corpus(const std::string& path, int length)
-    : tokens_(path.empty() ? read_own_text() : read_file(path)), length_(length) {
+Corpus::Corpus(const std::string& path, int length) : length_(length) {
+  const std::string bytes = path.empty() ? read_own_text() : read_file(path);
+  constexpr std::string_view magic =
+      "shardopt tokens\n";  // Then the vocabulary and the tokens, as int32.
+  const bool tokenised = bytes.starts_with(magic);
+  if (tokenised) {
+    tokens_.resize((bytes.size() - magic.size()) / sizeof(std::int32_t));
+    const auto is_unknown = [&](std::int32_t token) { return token < 0 || token >= vocabulary_; };
+    if (!tokens_.empty()) {
+      std::memcpy(tokens_.data(), bytes.data() + magic.size(),
+                  tokens_.size() * sizeof(std::int32_t));
+      vocabulary_ = tokens_.front();
+      tokens_.erase(tokens_.begin());
+    }
+    if (bytes.size() % sizeof(std::int32_t) != 0 || std::ranges::any_of(tokens_, is_unknown)) {
+      throw std::runtime_error(fmt::format("'{}' is a damaged token file", path));
+    }
+  } else {
+    for (const char byte : bytes) tokens_.push_back(static_cast<unsigned char>(byte));
+  }
   if (std::ssize(tokens_) <= length) {
-    throw std::runtime_error(fmt::format("'{}' has {} bytes, but --context {} needs more than that",
-                                         path, tokens_.size(), length));
+    throw std::runtime_error(fmt::format("'{}' has {} {}, but --context {} needs more than that",
+                                         path, tokens_.size(), tokenised ? "tokens" : "bytes",
+                                         length));
   }
 }
 
@@ -57,8 +78,8 @@ Batch Corpus::batch(std::uint64_t seed, std::int64_t begin, std::int64_t end) co
     const std::size_t start =
         random_bits(~seed, static_cast<std::uint64_t>(sequence)) % (size() - length);
     for (std::size_t at = start; at < start + length; ++at) {
-      batch.inputs.push_back(static_cast<unsigned char>(tokens_[at]));
-      batch.targets.push_back(static_cast<unsigned char>(tokens_[at + 1]));
+      batch.inputs.push_back(tokens_[at]);
+      batch.targets.push_back(tokens_[at + 1]);
     }
   }
   return batch;

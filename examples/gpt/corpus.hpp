@@ -8,7 +8,7 @@
 
 namespace gpt {
 
-/// The training text, a token per byte.
+/// The training text: a token per byte, or the tokens of a file from make_tokens.py.
 class Corpus {
  public:
   /// An empty `path` reads shardopt's own README, docs and headers.
@@ -16,13 +16,15 @@ class Corpus {
   Corpus(const std::string& path, int length);
 
   [[nodiscard]] std::size_t size() const { return tokens_.size(); }
+  [[nodiscard]] int vocabulary() const { return vocabulary_; }
 
   /// Sequences `begin` to `end` of an endless random order. They depend on the seed alone, so a
   /// step sees the same text however it is split among ranks and micro-batches.
   [[nodiscard]] Batch batch(std::uint64_t seed, std::int64_t begin, std::int64_t end) const;
 
  private:
-  std::string tokens_;
+  std::vector<std::int32_t> tokens_;
+  int vocabulary_ = 256;
   int length_;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <shardopt/config_values.hpp>
 #include <string>
 #include <variant>
 
@@ -12,16 +13,22 @@ namespace gpt {
 struct Flags {
   std::string data;
   std::string metrics;
+  std::string config;
+  std::string checkpoint;
+  std::string init;
+  std::string export_to;
   launch::Ranks ranks;
-  int stage = 3;
-  std::string precision = "bf16";
-  std::string offload = "none";
-  int accumulation = 1;
+  /// The flags that a config could also set, as far as they were given.
+  so::ConfigValues given;
+  bool adam8bit = false;
   int steps = 100;
+  int save_every = 100;
   std::uint64_t seed = 0;
-  int batch = 16;
-  double lr = 2e-3;
+  /// Tokens per sequence.
+  int context = 64;
+  /// Those that `init` does not decide.
   Dimensions dimensions;
+  bool heads_given = false;
   bool recompute = false;
   int sample = 240;
   bool check_gradients = false;

@@ -82,8 +82,9 @@ class Checker {
 
 bool check_gradients(const Flags& flags) {
   constexpr double tolerance = 0.01;
-  const Parameters parameters({.context = 8, .width = 16, .heads = 2, .layers = 2});
-  const Corpus corpus(flags.data, parameters.dimensions.context);
+  const Corpus corpus(flags.data, 8);
+  const Parameters parameters(
+      {.vocabulary = corpus.vocabulary(), .context = 8, .width = 16, .heads = 2, .layers = 2});
   bool all_agree = true;
   so::run_ranks(flags.ranks.threads, [&](so::Group& group) {
     Checker checker(flags, parameters, corpus, group);

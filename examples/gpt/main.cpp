@@ -10,35 +10,24 @@
 namespace gpt {
 namespace {
 
-using Trainer = void (*)(const Job&, so::Group&);
-
-template <class Stage, class Offload>
-Trainer with_precision(const Flags& flags) {
-  if (flags.precision == "fp32") return train<so::Optimizer<Stage, so::Fp32, Offload>>;
-  if (flags.precision == "fp16") return train<so::Optimizer<Stage, so::Fp16, Offload>>;
-  return train<so::Optimizer<Stage, so::Bf16, Offload>>;
-}
-
-template <class Offload>
-Trainer with_stage(const Flags& flags) {
-  if (flags.stage == 0) return with_precision<so::Stage0, Offload>(flags);
-  if (flags.stage == 1) return with_precision<so::Stage1, Offload>(flags);
-  if (flags.stage == 2) return with_precision<so::Stage2, Offload>(flags);
-  return with_precision<so::Stage3, Offload>(flags);
-}
-
-Trainer choose_trainer(const Flags& flags) {
-  if (flags.offload == "none") return with_stage<so::NoOffload>(flags);
-  if (flags.offload == "cpu") return with_stage<so::CpuOffload>(flags);
-  return with_precision<so::Stage3, so::CpuOffloadAll>(flags);
+void run_rank(const Job& job, so::Group& group) {
+  const Recipe recipe = make_recipe(job.flags, group.size());
+  const auto trainer_for = []<class Optimizer>(std::type_identity<Optimizer>) {
+    return &train<Optimizer>;
+  };
+  auto* trainer = job.flags.adam8bit ? so::with_optimizer_type<so::AnyPrecision, so::Adam8bit>(
+                                           recipe.policies, trainer_for)
+                                     : so::with_optimizer_type(recipe.policies, trainer_for);
+  trainer(job, recipe, group);
 }
 
 int run(const Flags& flags) {
   if (flags.check_gradients) return check_gradients(flags) ? 0 : 1;
-  const Job job{flags, Parameters(flags.dimensions), Corpus(flags.data, flags.dimensions.context)};
-  launch::run(flags.ranks,
-              [&](so::Group& group, int /*local_rank*/) { choose_trainer(flags)(job, group); });
-  return 0;
+  const Job job(flags, flags.init.empty() ? std::map<std::string, so::Shape>()
+                                          : so::list_weights(flags.init));
+  if (!flags.checkpoint.empty()) catch_interrupts();
+  launch::run(flags.ranks, [&](so::Group& group, int /*local_rank*/) { run_rank(job, group); });
+  return interrupt() == 0 ? 0 : 128 + interrupt();
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <stdexcept>
 #include <string>
 
 #include "random.hpp"
@@ -10,6 +11,7 @@ namespace gpt {
 
 Parameters::Parameters(const Dimensions& sizes) : dimensions(sizes) {
   const std::int64_t width = sizes.width;
+  if (width % sizes.heads != 0) throw std::runtime_error("the width must be a multiple of --heads");
   const auto affine = [&](so::UnitId unit, const std::string& name, const so::Shape& shape) {
     const so::ParamOptions no_decay{.weight_decay = 0.0};
     const bool is_norm = shape.size() == 1;

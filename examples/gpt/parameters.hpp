@@ -11,6 +11,7 @@ namespace so = shardopt;
 
 struct Dimensions {
   int vocabulary = 256;
+  /// The longest sequence.
   int context = 64;
   int width = 128;
   int heads = 4;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <filesystem>
 #include <stdexcept>
 
 namespace gpt {
@@ -18,10 +19,23 @@ std::string json_number(double value) {
 
 }  // namespace
 
-Progress::Progress(const Flags& flags)
-    : steps_(flags.steps), on_terminal_(isatty(STDOUT_FILENO) != 0), metrics_path_(flags.metrics) {
+Progress::Progress(const Flags& flags, int done)
+    : first_(done + 1),
+      steps_(flags.steps),
+      on_terminal_(isatty(STDOUT_FILENO) != 0),
+      metrics_path_(flags.metrics) {
   if (metrics_path_.empty()) return;
+  std::string kept;
+  if (done > 0 && std::filesystem::is_regular_file(metrics_path_)) {
+    std::ifstream old(metrics_path_);
+    constexpr std::string_view start = R"({"step": )";
+    for (std::string line;
+         std::getline(old, line) && line.starts_with(start) && line.ends_with('}');) {
+      if (std::stoi(line.substr(start.size())) <= done) kept += line + '\n';
+    }
+  }
   metrics_.open(metrics_path_);
+  metrics_ << kept;
   require_metrics_written();
 }
 
@@ -49,8 +63,9 @@ void Progress::report(int step, double loss, const shardopt::StepResult& result)
   if (on_terminal_) {
     constexpr std::int64_t width = 20;
     const std::string bar(static_cast<std::size_t>(width * step / steps_), '#');
-    fmt::print("\r[{:.<{}}] {}\x1b[K{}", bar, width, line, step == 1 || step == steps_ ? "\n" : "");
-  } else if (step == 1 || step == steps_ || step % std::clamp(steps_ / 10, 1, 100) == 0) {
+    fmt::print("\r[{:.<{}}] {}\x1b[K{}", bar, width, line,
+               step == first_ || step == steps_ ? "\n" : "");
+  } else if (step == first_ || step == steps_ || step % std::clamp(steps_ / 10, 1, 100) == 0) {
     fmt::print("{}\n", line);
   }
   std::fflush(stdout);

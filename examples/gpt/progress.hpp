@@ -12,8 +12,8 @@ namespace gpt {
 /// Shows a bar on a terminal and plain lines elsewhere, and writes the metrics file.
 class Progress {
  public:
-  /// Throws if the metrics file cannot be written.
-  explicit Progress(const Flags& flags);
+  /// Keeps the metrics of the `done` steps before a resume. Throws if the file cannot be written.
+  Progress(const Flags& flags, int done);
 
   /// `step` counts from 1, skipped steps included.
   void report(int step, double loss, const shardopt::StepResult& result);
@@ -21,6 +21,7 @@ class Progress {
  private:
   void require_metrics_written();
 
+  int first_;
   int steps_;
   bool on_terminal_;
   std::string metrics_path_;

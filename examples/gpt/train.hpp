@@ -2,79 +2,109 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <optional>
+#include <shardopt/checkpoint.hpp>
 #include <shardopt/shardopt.hpp>
+#include <string>
 
-#include "corpus.hpp"
-#include "flags.hpp"
+#include "interrupt.hpp"
+#include "job.hpp"
 #include "lenders.hpp"
 #include "network.hpp"
 #include "progress.hpp"
+#include "recipe.hpp"
 #include "sample.hpp"
 
 namespace gpt {
 
-/// What the ranks of a process share.
-struct Job {
-  Flags flags;
-  Parameters parameters;
-  Corpus corpus;
+/// Sets the weights. Returns the steps that an earlier run took, skipped ones included.
+template <class Optimizer>
+int start(const Job& job, Optimizer& opt) {
+  const Flags& flags = job.flags;
+  if (!flags.checkpoint.empty()) {
+    if (const auto resumed = so::resume(opt, flags.checkpoint))
+      return std::stoi(resumed->state.front());
+  }
+  if (!flags.init.empty()) {
+    so::load_weights(opt, flags.init, {.prefix = job.prefix});
+    return 0;
+  }
+  for (const so::ParamId param : opt.model().params()) {
+    opt.initialize(param, [&](std::int64_t first, std::span<float> values) {
+      job.parameters.initial_values(param, flags.seed, first, values);
+    });
+  }
+  return 0;
+}
+
+struct Work {
+  double loss = 0;
+  int sequences = 0;
 };
 
-inline so::Options options_for(const Flags& flags) {
-  so::Options options;
-  options.adam = {.lr = flags.lr, .beta2 = 0.95, .weight_decay = 0.1};
-  options.schedule = so::schedule::cosine(std::min(flags.steps / 10, 100), flags.steps);
-  options.max_grad_norm = 1;
-  options.accumulation_steps = flags.accumulation;
-  options.loss_scale.initial = 1024;
-  return options;
+/// This rank's micro-batches of a step.
+inline Work forward_backward(const Job& job, const Recipe& recipe, const so::Group& group,
+                             Lender& lender, int step, double loss_scale) {
+  const std::int64_t parts = std::int64_t{group.size()} * recipe.options.accumulation_steps;
+  const auto start_of = [&](std::int64_t part) {
+    return ((step - 1) * recipe.batch) + (part * recipe.batch / parts);
+  };
+  Work work;
+  for (std::int64_t part = group.rank(); part < parts; part += group.size()) {
+    const Batch batch = job.corpus.batch(job.flags.seed, start_of(part), start_of(part + 1));
+    work.loss += forward_backward(job.parameters, lender, batch, static_cast<float>(loss_scale),
+                                  job.flags.recompute);
+    work.sequences += batch.sequences();
+  }
+  return work;
+}
+
+inline Progress introduce(const Job& job, const Recipe& recipe, int ranks,
+                          const so::MemoryPlan& memory, int done) {
+  fmt::print("{}{} parameters, {} tokens of text\nranks {}, stage {}, {}, offload {}\n\n{}\n",
+             recipe.explanation, job.parameters.model.elements(), job.corpus.size(), ranks,
+             recipe.policies.stage, to_string(recipe.policies.precision),
+             to_string(recipe.policies.offload), to_string(memory));
+  if (done > 0) fmt::print("resumed after step {}\n", done);
+  return {job.flags, done};
 }
 
 /// One rank's whole run.
 template <class Optimizer>
-void train(const Job& job, so::Group& group) {
+void train(const Job& job, const Recipe& recipe, so::Group& group) {
   const Flags& flags = job.flags;
-  const Parameters& parameters = job.parameters;
-  Optimizer opt(group, parameters.model, options_for(flags));
+  Optimizer opt(group, job.parameters.model, recipe.options);
+  const int done = start(job, opt);
   std::optional<Progress> progress;
-  if (group.rank() == 0) {
-    fmt::print("{} parameters, {} tokens of text\nranks {}, stage {}, {}, offload {}\n\n{}\n",
-               parameters.model.elements(), job.corpus.size(), group.size(), flags.stage,
-               flags.precision, flags.offload, to_string(opt.memory()));
-    progress.emplace(flags);
-  }
-  for (const so::ParamId param : parameters.model.params()) {
-    opt.initialize(param, [&](std::int64_t first, std::span<float> values) {
-      parameters.initial_values(param, flags.seed, first, values);
-    });
-  }
+  if (group.rank() == 0) progress = introduce(job, recipe, group.size(), opt.memory(), done);
 
   OptimizerLender lender(opt);
-  const std::int64_t parts = std::int64_t{group.size()} * flags.accumulation;
-  for (int step = 1; step <= flags.steps; ++step) {
-    const auto start_of = [&](std::int64_t part) {
-      return (std::int64_t{step - 1} * flags.batch) + (part * flags.batch / parts);
-    };
-    double loss = 0;
-    int sequences = 0;
-    for (std::int64_t part = group.rank(); part < parts; part += group.size()) {
-      const Batch batch = job.corpus.batch(flags.seed, start_of(part), start_of(part + 1));
-      loss += forward_backward(parameters, lender, batch, static_cast<float>(opt.loss_scale()),
-                               flags.recompute);
-      sequences += batch.sequences();
-    }
+  for (int step = done + 1; step <= flags.steps; ++step) {
+    const Work work = forward_backward(job, recipe, group, lender, step, opt.loss_scale());
     // The batch need not divide evenly: the weight makes every sequence count the same.
-    const so::StepResult result = opt.step({.weight = sequences});
-    loss = group.sum(loss) / flags.batch;
+    const so::StepResult result = opt.step({.weight = work.sequences});
+    const double loss = group.sum(work.loss) / static_cast<double>(recipe.batch);
     if (progress) progress->report(step, loss, result);
+    if (flags.checkpoint.empty()) continue;
+
+    // A signal may reach one process alone, and all ranks must save.
+    const bool stopping = group.sum(interrupt()) > 0;
+    const bool last = stopping || step == flags.steps;
+    if (last || step % flags.save_every == 0) {
+      so::save(opt, flags.checkpoint,
+               {.state = std::to_string(step), .keep = 2, .background = !last});
+    }
+    if (!stopping) continue;
+    if (progress)
+      fmt::print("\nstopped after step {}. The same command goes on from there\n", step);
+    return;
   }
 
-  if (flags.sample == 0) return;
+  if (!flags.export_to.empty()) so::export_weights(opt, flags.export_to);
+  if (flags.sample == 0 || job.corpus.vocabulary() != 256) return;
   if (const auto snapshot = opt.snapshot()) {
     SnapshotLender alone(snapshot);
-    fmt::print("\nsample:\n{}\n", sample(parameters, alone, flags.sample, flags.seed));
+    fmt::print("\nsample:\n{}\n", sample(job.parameters, alone, flags.sample, flags.seed));
   }
 }
 

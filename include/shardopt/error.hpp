@@ -34,6 +34,13 @@ class GroupError : public Error {
   using Error::Error;
 };
 
+/// A file cannot be read or written, is damaged, or asks for what cannot be done. Nothing has
+/// changed, and a collective call throws it on all ranks alike.
+class FileError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// Skipping steps no longer helps. Thrown on all ranks alike; weights and moments are intact.
 class DivergenceError : public Error {
  public:

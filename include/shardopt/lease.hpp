@@ -12,6 +12,11 @@
 
 namespace shardopt {
 
+struct ForwardOptions {
+  /// Shows the moving average instead of the weights. Collective at every stage.
+  bool ema = false;
+};
+
 struct BackwardOptions {
   /// Promises that this is the unit's last contribution in the step. At stages 0 and 1 its
   /// reduction then starts when the lease ends, so all ranks must give it, in the same order.

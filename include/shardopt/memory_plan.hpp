@@ -19,10 +19,11 @@ struct MemoryUse {
   std::int64_t gradients = 0;
   std::int64_t master = 0;
   std::int64_t moments = 0;
+  std::int64_t ema = 0;
   /// Lease buffers, staging for transfers, and the kernels' tables.
   std::int64_t buffers = 0;
 
-  [[nodiscard]] std::int64_t state() const { return weights + gradients + master + moments; }
+  [[nodiscard]] std::int64_t state() const { return weights + gradients + master + moments + ema; }
   [[nodiscard]] std::int64_t total() const { return state() + buffers; }
   bool operator==(const MemoryUse&) const = default;
 };
@@ -61,6 +62,7 @@ inline std::string to_string(const MemoryPlan& plan) {
   row("gradients", plan.device.gradients, plan.host.gradients);
   row("master", plan.device.master, plan.host.master);
   row("moments", plan.device.moments, plan.host.moments);
+  if (plan.device.ema + plan.host.ema > 0) row("ema", plan.device.ema, plan.host.ema);
   row("buffers", plan.device.buffers, plan.host.buffers);
   row("total", plan.device_bytes(), plan.host_bytes());
   for (const std::string& note : plan.notes) text += detail::formatted("note: {}\n", note);

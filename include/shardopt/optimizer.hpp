@@ -23,6 +23,7 @@
 #include "shardopt/options.hpp"
 #include "shardopt/precision/precisions.hpp"
 #include "shardopt/rule/adam.hpp"
+#include "shardopt/rule/adam8bit.hpp"
 #include "shardopt/snapshot.hpp"
 #include "shardopt/stage/stages.hpp"
 #include "shardopt/step.hpp"
@@ -78,11 +79,12 @@ class Optimizer {
   Optimizer& operator=(const Optimizer&) = delete;
   Optimizer(Optimizer&&) noexcept = default;
   Optimizer& operator=(Optimizer&&) noexcept = default;
-  /// Local.
+  /// Local. Waits for a background save.
   ~Optimizer() = default;
 
   /// Collective. Copies rank 0's values, which may be on the CPU or the optimizer's device; the
-  /// other ranks may pass a null pointer. Moments stay as they are. No lease may be open.
+  /// other ranks may pass a null pointer. The EMA restarts from them, and moments stay as they are.
+  /// No lease may be open.
   template <class T>
     requires Element<std::remove_const_t<T>>
   void set_weight(ParamId param, const TensorView<T>& values) {
@@ -101,12 +103,14 @@ class Optimizer {
   }
 
   /// Lends a unit's weights. Collective at stage 3, as is the end of the lease.
-  ForwardLease forward(UnitId unit) { return {engine_, engine().open(unit, false, false)}; }
+  ForwardLease forward(UnitId unit, const ForwardOptions& options = {}) {
+    return {engine_, engine().open(unit, {.ema = options.ema})};
+  }
 
   /// Lends a unit's weights and gradients. Collective from stage 2 on, as is the end of the lease;
   /// a rank with no data opens it and asks for no gradient.
   BackwardLease backward(UnitId unit, const BackwardOptions& options = {}) {
-    return {engine_, engine().open(unit, true, options.last)};
+    return {engine_, engine().open(unit, {.backward = true, .last = options.last})};
   }
 
   /// Collective. Averages, clips and applies the gradients contributed since the last step, or
@@ -126,7 +130,8 @@ class Optimizer {
       scaler_.update(false);
       counts.advance(rule_, lr, agreement,
                      reinterpret_cast<detail::ParamSetting<Rule>*>(engine_->settings()));
-      engine_->update_weights({detail::update_kernel<Rule>(), verdict.gradient_scale});
+      engine_->update_weights(
+          {detail::update_kernel<Rule>(), verdict.gradient_scale, counts.ema_rate()});
     } else {
       const bool overflow = verdict.skip_reason == SkipReason::non_finite;
       counts.skip(verdict, agreement, overflow && !scaler_.update(true));
@@ -142,6 +147,11 @@ class Optimizer {
     return engine().tensors().master(param);
   }
 
+  /// Collective. The same for its moving average.
+  [[nodiscard]] std::vector<float> ema_weight(ParamId param) {
+    return engine().tensors().ema(param);
+  }
+
   /// Collective. One of the rule's moments, whole, on every rank: Adam's "exp_avg" or "exp_avg_sq".
   [[nodiscard]] std::vector<float> moment(ParamId param, std::string_view name) {
     const auto found = std::ranges::find(Rule::moments, name);
@@ -153,7 +163,7 @@ class Optimizer {
   /// Collective. Gives one rank a whole copy of the weights. All throw MemoryError if it has no
   /// room.
   [[nodiscard]] Snapshot<compute_type> snapshot(const SnapshotOptions& options = {}) {
-    return Snapshot<compute_type>(engine().tensors().snapshot(options.root));
+    return Snapshot<compute_type>(engine().tensors().snapshot(options.root, options.ema));
   }
 
   // The rest is local.
@@ -167,6 +177,9 @@ class Optimizer {
   [[nodiscard]] const Model& model() const { return engine().runtime().model(); }
   [[nodiscard]] const Options& options() const { return engine().runtime().options(); }
 
+  /// For the library.
+  [[nodiscard]] detail::NamedState named_state() { return engine().named_state(scaler_.state()); }
+
  private:
   using Engine =
       detail::Engine<typename Stage::Weights, typename Stage::Gradients, typename Offload::State>;
@@ -175,12 +188,13 @@ class Optimizer {
                                          const Topology& topology) {
     detail::require_valid(options);
     detail::require_valid(ranks, topology);
-    const detail::PolicyFacts facts{.compute = dtype_of<compute_type>,
-                                    .shards_state = Stage::shards_state,
-                                    .offloads_weights = Offload::offloads_weights,
-                                    .moments = Rule::moments.size(),
-                                    .setting_bytes = sizeof(detail::ParamSetting<Rule>),
-                                    .rule = Rule::name};
+    detail::PolicyFacts facts{.compute = dtype_of<compute_type>,
+                              .shards_state = Stage::shards_state,
+                              .offloads_weights = Offload::offloads_weights,
+                              .moments = Rule::moments,
+                              .setting_bytes = sizeof(detail::ParamSetting<Rule>),
+                              .rule = Rule::name};
+    if constexpr (detail::CodedRule<Rule>) facts.codings = Rule::codings;
     return typename Engine::Plan(detail::Blueprint(model, options, ranks, topology, facts));
   }
 

@@ -35,6 +35,21 @@ struct LossScaleOptions {
   double minimum = 1;
 };
 
+/// An exponential moving average of the weights, as diffusers' `EMAModel` keeps it.
+struct EmaOptions {
+  /// The most that the decay rises to. 0 keeps no average.
+  double decay = 0;
+  double min_decay = 0;
+  /// Until this many steps have been applied, the average is a copy.
+  std::int64_t update_after_step = 0;
+  /// After s more, the decay is (1 + s) / (10 + s), or with warm-up 1 - (1 + s / inv_gamma)^-power.
+  bool warmup = false;
+  double inv_gamma = 1;
+  double power = 2.0 / 3;
+
+  bool operator==(const EmaOptions&) const = default;
+};
+
 enum class Reduction : std::uint8_t {
   /// Sums in fp32 and in a fixed order: the same bits on every transport.
   exact,
@@ -53,6 +68,7 @@ struct Options {
   LossScaleOptions loss_scale{};
   /// This many skipped steps in a row are a DivergenceError.
   int max_consecutive_skips = 100;
+  EmaOptions ema{};
 
   Device device{};
   /// CPU threads for this rank's kernels, its own included. 0 shares the cores among the ranks.

@@ -6,6 +6,7 @@
 #include "shardopt/deepspeed_schedule.hpp"
 #include "shardopt/error.hpp"
 #include "shardopt/optimizer.hpp"
+#include "shardopt/optimizer_type.hpp"
 #include "shardopt/run_ranks.hpp"
 #include "shardopt/schedule.hpp"
 // IWYU pragma: end_exports

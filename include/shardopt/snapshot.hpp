@@ -16,6 +16,8 @@ namespace shardopt {
 struct SnapshotOptions {
   /// The rank that gets the copy.
   int root = 0;
+  /// Copies the moving average instead of the weights.
+  bool ema = false;
 };
 
 namespace detail {

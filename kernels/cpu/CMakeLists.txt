@@ -1,4 +1,4 @@
-shardopt_add_component(shardopt STATIC reduce.cpp update.cpp)
+shardopt_add_component(shardopt STATIC move.cpp reduce.cpp update.cpp)
 set_target_properties(shardopt_shardopt PROPERTIES OUTPUT_NAME shardopt)
 target_compile_features(shardopt_shardopt PUBLIC cxx_std_20)
 target_compile_definitions(shardopt_shardopt PUBLIC SHARDOPT_TUNED_KERNELS)

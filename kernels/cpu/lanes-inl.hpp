@@ -11,6 +11,7 @@
 
 #include <cstdint>
 
+#include "shardopt/detail/kernels/moment_code.hpp"
 #include "shardopt/numbers.hpp"
 
 // Below AVX2 and NEON, Highway's fp16 conversions are not exact. Those targets, and the ones whose
@@ -27,6 +28,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
 using Words = hn::Rebind<std::uint32_t, Floats>;
 using Halves = hn::Rebind<std::uint16_t, Floats>;
+using Bytes = hn::Rebind<std::uint8_t, Floats>;
 using Vector = hn::Vec<Floats>;
 inline constexpr auto width = static_cast<std::int32_t>(hn::MaxLanes(Floats()));
 
@@ -52,6 +54,12 @@ inline Lanes operator/(const Lanes& a, const Lanes& b) {
   return Lanes(hn::Div(a.vector, b.vector));
 }
 inline Lanes sqrt(const Lanes& a) { return Lanes(hn::Sqrt(a.vector)); }
+inline Lanes abs(const Lanes& a) { return Lanes(hn::Abs(a.vector)); }
+inline Lanes min(const Lanes& a, const Lanes& b) { return Lanes(hn::Min(a.vector, b.vector)); }
+inline Lanes max(const Lanes& a, const Lanes& b) { return Lanes(hn::Max(a.vector, b.vector)); }
+inline Lanes copysign(const Lanes& magnitude, const Lanes& sign) {
+  return Lanes(hn::CopySign(magnitude.vector, sign.vector));
+}
 
 HWY_INLINE Vector load(const float* from) { return hn::LoadU(Floats(), from); }
 
@@ -63,6 +71,11 @@ HWY_INLINE Vector load(const bfloat16* from) {
 HWY_INLINE Vector load(const float16* from) {
   const hn::Rebind<hwy::float16_t, Floats> halves;
   return hn::PromoteTo(Floats(), hn::BitCast(halves, hn::LoadU(Halves(), &from->bits)));
+}
+
+HWY_INLINE Vector load(const Code* from) {
+  const auto words = hn::PromoteTo(Words(), hn::LoadU(Bytes(), &from->byte));
+  return hn::BitCast(Floats(), hn::Or(words, hn::Set(Words(), Code::base_bits)));
 }
 
 /// Rounds with integer operations: Highway's own conversion truncates, and loses NaNs.
@@ -91,6 +104,8 @@ HWY_INLINE void store(Vector values, T* to) {
   };
   if constexpr (std::same_as<T, float>) {
     put(values, Floats(), to);
+  } else if constexpr (std::same_as<T, Code>) {
+    put(hn::TruncateTo(Bytes(), hn::BitCast(Words(), values)), Bytes(), &to->byte);
   } else {
     put(narrow(values, T()), Halves(), &to->bits);
   }

@@ -100,18 +100,6 @@ HWY_FLATTEN void reduce_tiles(const ReduceJob& job, Extent tiles) {
   if (streaming) hwy::FlushStream();
 }
 
-template <class Target, class Source>
-void add_elements(const AddJob& job, Extent elements) {
-  auto* target = static_cast<Target*>(job.target);
-  const auto* source = static_cast<const Source*>(job.source);
-  const bool accumulate = job.accumulate;
-  std::int64_t i = elements.begin;
-  for (; i + width <= elements.end; i += width) {
-    store(accumulate ? hn::Add(load(target + i), load(source + i)) : load(source + i), target + i);
-  }
-  portable::add_as<Target, Source>(job, {i, elements.end});
-}
-
 void reduce_on_target(const ReduceJob& job, Extent tiles) {
   const bool streaming = !job.accumulate && should_stream(job.sum, job.tiles.size);
   with_element_type(job.sources.type, [&]<class T>(T) {
@@ -119,17 +107,9 @@ void reduce_on_target(const ReduceJob& job, Extent tiles) {
   });
 }
 
-void add_on_target(const AddJob& job, Extent elements) {
-  with_element_type(job.source_type, [&]<class T>(T) {
-    job.target_type == DType::fp32 ? add_elements<float, T>(job, elements)
-                                   : add_elements<T, T>(job, elements);
-  });
-}
-
 #else
 
 void reduce_on_target(const ReduceJob& job, Extent tiles) { portable::reduce(job, tiles); }
-void add_on_target(const AddJob& job, Extent elements) { portable::add(job, elements); }
 
 #endif
 
@@ -141,13 +121,10 @@ HWY_AFTER_NAMESPACE();
 namespace shardopt::detail::tuned {
 
 HWY_EXPORT(reduce_on_target);
-HWY_EXPORT(add_on_target);
 
 void reduce(const ReduceJob& job, Extent tiles) {
   HWY_DYNAMIC_DISPATCH(reduce_on_target)(job, tiles);
 }
-
-void add(const AddJob& job, Extent elements) { HWY_DYNAMIC_DISPATCH(add_on_target)(job, elements); }
 
 }  // namespace shardopt::detail::tuned
 #endif

@@ -1,5 +1,6 @@
 shardopt_add_component(cuda STATIC add.cu reduce.cu update.cu)
 target_link_libraries(shardopt_cuda PUBLIC shardopt::shardopt CUDA::cudart ${CMAKE_DL_LIBS})
+target_compile_definitions(shardopt_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:SHARDOPT_GPU_KERNELS>)
 # After a parent project's --use_fast_math, which would flush subnormals and so change the bits.
 target_compile_options(shardopt_cuda PRIVATE --ftz=false --prec-div=true --prec-sqrt=true)
 

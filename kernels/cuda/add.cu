@@ -1,4 +1,4 @@
-// Adds a contribution to a rank's whole gradient, at stages 0 and 1.
+// Adds a contribution to a rank's whole gradient, at stages 0 and 1, or rounds an array.
 
 #include "pack.cuh"
 #include "shardopt/detail/cuda/launch.hpp"
@@ -29,9 +29,8 @@ __global__ void __launch_bounds__(block_threads)
 cudaError_t launch_add(const AddJob& job, cudaStream_t stream) {
   const AddArguments arguments{job, TileList::over(job.elements),
                                all_aligned(job.target, job.source)};
-  return with_element_type(job.source_type, [&]<class T>(T) {
-    return launch(job.target_type == DType::fp32 ? add_kernel<float, T> : add_kernel<T, T>,
-                  arguments.tiles.size, arguments, stream);
+  return with_types_of(job, [&]<class Target, class Source>(Target, Source) {
+    return launch(add_kernel<Target, Source>, arguments.tiles.size, arguments, stream);
   });
 }
 

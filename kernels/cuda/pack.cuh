@@ -6,8 +6,10 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "shardopt/detail/kernels/jobs.hpp"
+#include "shardopt/detail/kernels/moment_code.hpp"
 #include "shardopt/numbers.hpp"
 
 namespace shardopt::detail::gpu {
@@ -30,14 +32,24 @@ __device__ inline Exact operator-(Exact a, Exact b) { return Exact(__fsub_rn(a.v
 __device__ inline Exact operator*(Exact a, Exact b) { return Exact(__fmul_rn(a.value, b.value)); }
 __device__ inline Exact operator/(Exact a, Exact b) { return Exact(__fdiv_rn(a.value, b.value)); }
 __device__ inline Exact sqrt(Exact a) { return Exact(__fsqrt_rn(a.value)); }
+__device__ inline Exact abs(Exact a) { return Exact(fabsf(a.value)); }
+__device__ inline Exact min(Exact a, Exact b) { return Exact(fminf(a.value, b.value)); }
+__device__ inline Exact max(Exact a, Exact b) { return Exact(fmaxf(a.value, b.value)); }
+__device__ inline Exact copysign(Exact magnitude, Exact sign) {
+  return Exact(copysignf(magnitude.value, sign.value));
+}
 
 __device__ inline float widen(float value) { return value; }
 __device__ inline float widen(float16 value) { return __half2float(__ushort_as_half(value.bits)); }
 __device__ inline float widen(bfloat16 value) {
   return __uint_as_float(unsigned{value.bits} << 16U);
 }
+__device__ inline float widen(Code code) { return __uint_as_float(Code::base_bits | code.byte); }
 
 __device__ inline void narrow(float value, float& to) { to = value; }
+__device__ inline void narrow(float value, Code& to) {
+  to.byte = static_cast<std::uint8_t>(__float_as_uint(value));
+}
 __device__ inline void narrow(float value, float16& to) {
   to.bits = __half_as_ushort(__float2half_rn(value));
 }
@@ -55,13 +67,17 @@ struct Pack {
   }
 };
 
-/// Moves whole packs at aligned addresses, 16 bytes at a time.
+/// Moves whole packs at aligned addresses, 16 bytes at a time. A pack of codes has only 8.
 struct WideAccess {
   static constexpr int loads_in_flight = 4;
+  static constexpr int count = pack_elements;
+
+  template <class T>
+  using Word = std::conditional_t<sizeof(T) == 1, uint2, uint4>;
 
   template <class T>
   union Words {
-    uint4 word[pack_elements * sizeof(T) / sizeof(uint4)];
+    Word<T> word[pack_elements * sizeof(T) / sizeof(Word<T>)];
     T element[pack_elements];
   };
 
@@ -69,8 +85,8 @@ struct WideAccess {
   __device__ Pack load(const T* from) const {
     Words<T> raw;
 #pragma unroll
-    for (unsigned i = 0; i < sizeof raw / sizeof(uint4); ++i)
-      raw.word[i] = reinterpret_cast<const uint4*>(from)[i];
+    for (unsigned i = 0; i < sizeof raw / sizeof(Word<T>); ++i)
+      raw.word[i] = reinterpret_cast<const Word<T>*>(from)[i];
     Pack pack;
 #pragma unroll
     for (int i = 0; i < pack_elements; ++i) pack.lane[i] = Exact(widen(raw.element[i]));
@@ -83,8 +99,8 @@ struct WideAccess {
 #pragma unroll
     for (int i = 0; i < pack_elements; ++i) narrow(pack.lane[i].value, raw.element[i]);
 #pragma unroll
-    for (unsigned i = 0; i < sizeof raw / sizeof(uint4); ++i)
-      reinterpret_cast<uint4*>(to)[i] = raw.word[i];
+    for (unsigned i = 0; i < sizeof raw / sizeof(Word<T>); ++i)
+      reinterpret_cast<Word<T>*>(to)[i] = raw.word[i];
   }
 };
 
@@ -111,16 +127,17 @@ struct NarrowAccess {
   int count;
 };
 
-/// Calls `body(index, access)` for each of this thread's packs of a tile, in order.
-template <class Body>
+/// Calls `body(index, access)` for each of this thread's packs of a tile, in order. The threads
+/// that share a run of `together` elements all make the same call, even those past the tile's end.
+template <int together = pack_elements, class Body>
 __device__ void for_each_pack(const Tile& tile, bool aligned, const Body& body) {
   int at = static_cast<int>(threadIdx.x) * pack_elements;
-  const int wide_end = aligned ? tile.count : 0;
+  const int wide_end = aligned ? tile.count & -together : 0;
+  const int end = (tile.count + together - 1) & -together;
 #pragma unroll 1
-  for (; at + pack_elements <= wide_end; at += pass_elements) body(tile.offset + at, WideAccess{});
+  for (; at < wide_end; at += pass_elements) body(tile.offset + at, WideAccess{});
 #pragma unroll 1
-  for (; at < tile.count; at += pass_elements)
-    body(tile.offset + at, NarrowAccess{tile.count - at});
+  for (; at < end; at += pass_elements) body(tile.offset + at, NarrowAccess{tile.count - at});
 }
 
 template <class... Pointers>

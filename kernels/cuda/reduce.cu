@@ -25,7 +25,7 @@ __device__ Pack sum_of_sources(const ReduceArguments& arguments, std::int64_t at
   const Sources& sources = arguments.job.sources;
   const auto sum_of_run = [&](int first) {
     Pack run = access.load(static_cast<const T*>(arguments.sources[first]) + at);
-    const int end = min(first + sources.run_length, sources.count);
+    const int end = ::min(first + sources.run_length, sources.count);
     // Unrolled, so that several peers' loads are in flight at once.
 #pragma unroll Access::loads_in_flight
     for (int source = first + 1; source < end; ++source) {
@@ -81,7 +81,7 @@ __device__ int first_bad_source(const ReduceArguments& arguments, const Tile& ti
   }
   using BlockReduce = cub::BlockReduce<int, block_threads>;
   __shared__ typename BlockReduce::TempStorage storage;
-  first = BlockReduce(storage).Reduce(first, [](int a, int b) { return min(a, b); });
+  first = BlockReduce(storage).Reduce(first, [](int a, int b) { return ::min(a, b); });
   return first == count ? TileReport::no_source : first;
 }
 

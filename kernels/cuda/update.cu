@@ -1,4 +1,7 @@
-// The fused update: unscale, clip, the rule's arithmetic and the cast, for many tensors at once.
+// The fused update: unscale, clip, the rule's arithmetic, the EMA and the cast, for many tensors.
+
+#include <cub/util_ptx.cuh>
+#include <cub/warp/warp_reduce.cuh>
 
 #include "pack.cuh"
 #include "shardopt/detail/cuda/launch.hpp"
@@ -8,57 +11,126 @@ namespace {
 
 template <class Rule>
 struct UpdateArguments {
-  static constexpr int moments = static_cast<int>(Rule::moments.size());
-
   UpdateJob job;
   ParamSetting<Rule> only;
   bool aligned;
 };
 
+// As scalars, which device code can read.
+template <class Rule>
+constexpr int moment_count = static_cast<int>(Rule::moments.size());
+template <class Rule, int k>
+constexpr Coding coding_of = Rule::codings[k];
+
+constexpr int warp_threads = 32;
+static_assert(warp_threads * pack_elements == block_elements, "a warp codes one block");
+
+__device__ Exact largest_in_warp(Exact mine) {
+  using Reduce = cub::WarpReduce<float>;
+  __shared__ typename Reduce::TempStorage storage[block_threads / warp_threads];
+  const float in_lane_0 =
+      Reduce(storage[threadIdx.x / warp_threads]).Reduce(mine.value, [](float a, float b) {
+        return fmaxf(a, b);
+      });
+  return Exact(cub::ShuffleIndex<warp_threads>(in_lane_0, 0, 0xFFFF'FFFFU));
+}
+
+/// Moments `k` and up.
+template <class Rule, int k = 0, class Access>
+__device__ void load_moments(const UpdateJob& job, std::int64_t at, Access access, Pack* moments) {
+  if constexpr (CodedRule<Rule>) {
+    moments[k] = access.load(static_cast<const Code*>(job.moments[k]) + at);
+    const Exact peak(job.peaks[k][static_cast<std::uint64_t>(at) / block_elements]);
+#pragma unroll
+    for (Exact& value : moments[k].lane) value = decode(coding_of<Rule, k>, value, peak);
+  } else {
+    moments[k] = access.load(static_cast<const float*>(job.moments[k]) + at);
+  }
+  if constexpr (k + 1 < moment_count<Rule>) load_moments<Rule, k + 1>(job, at, access, moments);
+}
+
+template <class Rule, int k = 0, class Access>
+__device__ void store_moments(const UpdateJob& job, std::int64_t at, Access access, Pack* moments) {
+  if constexpr (CodedRule<Rule>) {
+    Exact largest(0.0F);
+#pragma unroll
+    for (int i = 0; i < pack_elements; ++i) {
+      if (i < access.count) largest = max(largest, abs(moments[k].lane[i]));
+    }
+    const Exact peak = stored_peak(largest_in_warp(largest));
+    if (threadIdx.x % warp_threads == 0)
+      job.peaks[k][static_cast<std::uint64_t>(at) / block_elements] = peak.value;
+    const Exact inverse = inverse_of_peak(peak);
+#pragma unroll
+    for (Exact& value : moments[k].lane) value = encode(coding_of<Rule, k>, value, inverse);
+    access.store(moments[k], static_cast<Code*>(job.moments[k]) + at);
+  } else {
+    access.store(moments[k], static_cast<float*>(job.moments[k]) + at);
+  }
+  if constexpr (k + 1 < moment_count<Rule>) store_moments<Rule, k + 1>(job, at, access, moments);
+}
+
+template <class Access>
+__device__ void average(const UpdateJob& job, std::int64_t at, Access access, const Pack& weight) {
+  Pack ema = access.load(job.ema + at);
+#pragma unroll
+  for (int i = 0; i < pack_elements; ++i)
+    ema.lane[i] = averaged(ema.lane[i], weight.lane[i], job.ema_rate);
+  access.store(ema, job.ema + at);
+}
+
 template <class Rule, class T>
 __global__ void __launch_bounds__(block_threads)
     update_kernel(const __grid_constant__ UpdateArguments<Rule> arguments) {
-  constexpr int moment_count = UpdateArguments<Rule>::moments;
   const UpdateJob& job = arguments.job;
   const Tile tile = job.tiles[blockIdx.x];
   ParamSetting<Rule> setting = arguments.only;
   if (job.settings != nullptr)
     setting = static_cast<const ParamSetting<Rule>*>(job.settings)[tile.param];
-  if (!setting.active) return;  // Its weights are in place, since a GPU never updates via staging.
+  if (!setting.active) {  // Its weights are in place, since a GPU never updates via staging.
+    if (job.ema == nullptr) return;
+    return for_each_pack(tile, arguments.aligned, [&](std::int64_t at, auto access) {
+      average(job, at, access, access.load(job.master + at));
+    });
+  }
 
-  for_each_pack(tile, arguments.aligned, [&](std::int64_t at, auto access) {
+  constexpr int together = CodedRule<Rule> ? block_elements : pack_elements;
+  for_each_pack<together>(tile, arguments.aligned, [&](std::int64_t at, auto access) {
     const Pack gradient = access.load(job.gradient + at);
     Pack weight = access.load(job.master + at);
-    Pack moments[moment_count];
-#pragma unroll
-    for (int k = 0; k < moment_count; ++k) moments[k] = access.load(job.moments[k] + at);
+    Pack moments[moment_count<Rule>];
+    load_moments<Rule>(job, at, access, moments);
 #pragma unroll
     for (int i = 0; i < pack_elements; ++i) {
-      Exact moment[moment_count];
+      Exact moment[moment_count<Rule>];
 #pragma unroll
-      for (int k = 0; k < moment_count; ++k) moment[k] = moments[k].lane[i];
+      for (int k = 0; k < moment_count<Rule>; ++k) moment[k] = moments[k].lane[i];
       Rule::update(setting.coefficients, gradient.lane[i] * Exact(job.gradient_scale),
                    weight.lane[i], moment);
 #pragma unroll
-      for (int k = 0; k < moment_count; ++k) moments[k].lane[i] = moment[k];
+      for (int k = 0; k < moment_count<Rule>; ++k) moments[k].lane[i] = moment[k];
     }
-#pragma unroll
-    for (int k = 0; k < moment_count; ++k) access.store(moments[k], job.moments[k] + at);
+    store_moments<Rule>(job, at, access, moments);
     access.store(weight, job.master + at);
     access.store(weight, static_cast<T*>(job.weights) + at);
+    if (job.ema != nullptr) average(job, at, access, weight);
   });
 }
 
 }  // namespace
 
-cudaError_t launch_update(const UpdateJob& job, const ParamSetting<Adam>& only,
+template <class Rule>
+cudaError_t launch_update(const UpdateJob& job, const ParamSetting<Rule>& only,
                           cudaStream_t stream) {
   const bool aligned =
-      all_aligned(job.gradient, job.master, job.moments[0], job.moments[1], job.weights);
+      all_aligned(job.gradient, job.master, job.moments[0], job.moments[1], job.weights, job.ema);
   return with_element_type(job.weight_type, [&]<class T>(T) {
-    return launch(update_kernel<Adam, T>, job.tiles.size, UpdateArguments<Adam>{job, only, aligned},
+    return launch(update_kernel<Rule, T>, job.tiles.size, UpdateArguments<Rule>{job, only, aligned},
                   stream);
   });
 }
+
+template cudaError_t launch_update(const UpdateJob&, const ParamSetting<Adam>&, cudaStream_t);
+template cudaError_t launch_update(const UpdateJob&, const ParamSetting<Adam8bit>&, cudaStream_t);
 
 }  // namespace shardopt::detail::gpu

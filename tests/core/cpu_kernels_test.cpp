@@ -3,7 +3,7 @@
 #include <cfenv>
 #include <cstring>
 #include <shardopt/detail/cpu/cpu_backend.hpp>
-#include <shardopt/rule/adam.hpp>
+#include <shardopt/rule/adam8bit.hpp>
 
 #include "support/checks.hpp"
 #include "support/script.hpp"
@@ -136,6 +136,63 @@ TEST_CASE_TEMPLATE("the SIMD update has the portable one's bits", T, float, so::
       on_each_target([&] { CHECK(run(tuned::update<so::Adam>) == expected); });
     }
   }
+}
+
+TEST_CASE(
+    "so has the 8-bit update with an EMA, from squares that underflow to ones that overflow") {
+  for (const std::int64_t size : sizes) {
+    const auto run = [&](auto kernel) {
+      const auto count = static_cast<std::size_t>(size);
+      const std::size_t blocks = (count + 255) / 256;
+      Values floats = noise(1, 2 * size);  // The masters, the averages, and then the peaks.
+      floats.resize(2 * (count + blocks));
+      Bytes codes(2 * count);
+      std::vector<so::bfloat16> weights(count);
+      const TileList tiles = TileList::over(size);
+      for (int step = 1; step <= 4; ++step) {
+        Values gradient = noise(mix(step), size);
+        for (std::size_t i = 0; i < count; ++i)
+          gradient[i] = std::ldexp(gradient[i], (static_cast<int>((i / 256) % 9) * 25) - 100);
+        const ParamSetting<so::Adam8bit> setting{so::Adam::coefficients({}, {0.01, 0.1, step}),
+                                                 step != 3};
+        float* peaks = floats.data() + (2 * count);
+        kernel({tiles,
+                gradient.data(),
+                0.3F,
+                floats.data(),
+                {codes.data(), codes.data() + count},
+                weights.data(),
+                so::DType::bf16,
+                &setting,
+                {peaks, peaks + blocks},
+                floats.data() + count,
+                0.1F},
+               {0, tiles.size});
+      }
+      CHECK(std::ranges::all_of(floats, [](float value) { return std::isfinite(value); }));
+      for (const auto part : {std::as_bytes(std::span(floats)), std::as_bytes(std::span(weights))})
+        codes.insert(codes.end(), part.begin(), part.end());
+      return codes;
+    };
+    const Bytes expected = run(portable::update<so::Adam8bit>);
+    on_each_target([&] { CHECK((run(tuned::update<so::Adam8bit>) == expected)); });
+  }
+}
+
+TEST_CASE("the streaming copy copies exactly its bytes, at any alignment") {
+  const Values values = noise(1, 100);
+  const auto source = std::as_bytes(std::span(values));
+  on_each_target([&] {
+    for (std::int64_t skew = 0; skew < 70; skew += 3) {
+      for (const std::int64_t count : {0, 5, 64, 333}) {
+        Bytes actual(source.size() + 70);
+        Bytes expected = actual;
+        tuned::copy(actual.data() + skew, source.data() + 1, count);
+        std::copy_n(source.begin() + 1, count, expected.begin() + skew);
+        CHECK((actual == expected));
+      }
+    }
+  });
 }
 
 TEST_CASE_TEMPLATE("the SIMD casts agree on every 16-bit value, and at every tie", T, so::float16,

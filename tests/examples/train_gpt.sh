@@ -29,6 +29,9 @@ case $2 in
     grep -q '^total ' "$work/log"
     grep -q '^sample:' "$work/log"
     losses defaults | awk 'NR == 1 { first = $1 } END { exit !(NR == 100 && $1 < 0.6 * first) }'
+    "$program" --adam8bit --sample 0 --metrics "$work/coded"
+    paste <(losses defaults) <(losses coded) | tail -n 10 |
+      awk '{ exact += $1; coded += $2 } END { print exact / 10, coded / 10; exit !(coded != exact && coded < 1.02 * exact) }'
     ;;
   gradients)
     "$program" --check-gradients
@@ -48,6 +51,45 @@ case $2 in
     tiny split --precision fp32 --ranks 3 --accumulation 3
     paste <(losses whole) <(losses split) |
       awk '{ print } ($1 - $2) ^ 2 > 1e-8 { far = 1 } END { exit far || NR != 10 }'
+    ;;
+  resumes)
+    flags=(--precision fp16 --width 32 --layers 2 --context 16 --batch 7 --steps 400 --sample 0 --save-every 7)
+    "$program" "${flags[@]}" --checkpoint "$work/whole" --metrics "$work/unbroken" --export "$work/unbroken.safetensors"
+    flags+=(--checkpoint "$work/run" --metrics "$work/broken" --export "$work/broken.safetensors")
+    touch "$work/broken"
+    for signal in INT KILL TERM; do
+      before=$(wc -l <"$work/broken")
+      "$program" "${flags[@]}" >"$work/log" &
+      until (($(wc -l <"$work/broken") > before + 20)); do kill -0 $! && sleep 0.01; done
+      kill -$signal $!
+      if wait $!; then exit 1; fi
+      [[ $signal == KILL ]] || grep "stopped after step $(wc -l <"$work/broken")" "$work/log"
+    done
+    "$program" "${flags[@]}" --stage 1 | grep resumed
+    cmp "$work/unbroken" "$work/broken"
+    cmp "$work/unbroken.safetensors" "$work/broken.safetensors"
+    ;;
+  pretrained)
+    # The tokens 0, 1, 2 in turn, of a vocabulary of 3.
+    { printf 'shardopt tokens\n\3\0\0\0' && for _ in {1..40}; do printf '\0\0\0\0\1\0\0\0\2\0\0\0'; done; } >"$work/tokens"
+    tiny first --data "$work/tokens" --lr 0.02 --export "$work/model.safetensors"
+    "$program" --data "$work/tokens" --init "$work/model.safetensors" --heads 4 --context 16 --ranks 3 --steps 1 --metrics "$work/second"
+    # It starts where the first run ended, and not where that began.
+    { losses first && losses second; } |
+      awk '{ print loss[NR] = $1 } END { exit !((loss[11] - loss[10]) ^ 2 < 0.05 ^ 2 && loss[1] - loss[11] > 0.5) }'
+    refused "vocabulary of 3" --init "$work/model.safetensors"
+    refused "--context 17" --init "$work/model.safetensors" --data "$work/tokens" --context 17
+    printf '\3\0\0\0' >>"$work/tokens"
+    refused "damaged token file" --data "$work/tokens"
+    ;;
+  configs)
+    echo '{"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "bf16": {"enabled": "auto"},
+           "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}' >"$work/config"
+    small=(--width 32 --layers 2 --context 16 --steps 10 --sample 0)
+    "$program" "${small[@]}" --config "$work/config" --metrics "$work/by_file" | grep 'stage 2, bf16, offload cpu'
+    "$program" "${small[@]}" --stage 2 --batch 8 --accumulation 2 --metrics "$work/by_flags"
+    cmp "$work/by_file" "$work/by_flags"
+    refused "ranks = 3" --config "$work/config" --ranks 3
     ;;
   mpi)
     tiny threads --ranks 3

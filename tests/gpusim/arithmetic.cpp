@@ -108,6 +108,10 @@ void add_floats(Operations& table, const std::string& type) {
   define<T, T, T>(table, "fma.rn." + type, [](T a, T b, T c) { return std::fma(a, b, c); });
   define<T>(table, "sqrt.rn." + type, [](T a) { return std::sqrt(a); });
   define<T>(table, "abs." + type, [](T a) { return std::abs(a); });
+  define<T, T>(table, "min." + type, [](T a, T b) { return std::fmin(a, b); });
+  define<T, T>(table, "max." + type, [](T a, T b) { return std::fmax(a, b); });
+  define<T, T>(table, "copysign." + type, [](T sign, T a) { return std::copysign(a, sign); });
+  define<T>(table, "rcp.rn." + type, [](T a) { return 1 / a; });
   define<T>(table, "neg." + type, std::negate<T>());
   define<int32_t>(table, "cvt.rn." + type + ".s32", [](int32_t a) { return static_cast<T>(a); });
 }
@@ -141,6 +145,20 @@ struct Half {
   }
 };
 
+/// Each of the selector's four nibbles picks a byte of `high` and `low`, or that byte's sign.
+struct Permute {
+  uint32_t operator()(uint32_t low, uint32_t high, uint32_t selector) const {
+    const uint64_t bytes = (uint64_t{high} << 32U) | low;
+    uint32_t result = 0;
+    for (uint32_t i = 0; i < 4; ++i) {
+      const uint32_t nibble = selector >> (4 * i);
+      const auto byte = static_cast<uint32_t>(bytes >> (8 * (nibble & 7U))) & 0xFFU;
+      result |= ((nibble & 8U) != 0 ? 0xFFU * (byte >> 7U) : byte) << (8 * i);
+    }
+    return result;
+  }
+};
+
 }  // namespace
 
 void add_arithmetic(Operations& table) {
@@ -161,6 +179,7 @@ void add_arithmetic(Operations& table) {
     define<uint64_t, uint64_t, bool>(
         table, "selp." + type, [](uint64_t a, uint64_t b, bool first) { return first ? a : b; });
   }
+  define<uint32_t, uint32_t, uint32_t>(table, "prmt.b32", Permute());
   define<float>(table, "cvt.f64.f32", [](float a) { return double{a}; });
   define<float>(table, "cvt.rn.f16.f32", Half<10>());
   define<float>(table, "cvt.rn.bf16.f32", Half<7>());

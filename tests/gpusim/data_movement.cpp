@@ -76,14 +76,16 @@ void store(const Instruction& instruction, Warp& warp, Mask mask) {
   });
 }
 
-/// shfl.sync.down d[|p], value, distance, segment and clamp, members
-void shuffle_down(const Instruction& instruction, Warp& warp, Mask mask) {
+/// shfl.sync.down or .idx d[|p], value, distance or lane, segment and clamp, members
+template <bool down>
+void shuffle(const Instruction& instruction, Warp& warp, Mask mask) {
   const Row values = warp.rows[instruction.rows[1]];
   for_each_lane(mask, [&](unsigned lane) {
     const std::uint64_t control = warp.rows[instruction.rows[3]][lane];
     const std::uint64_t segment = (control >> 8U) & 31U;
     const std::uint64_t last = (lane & segment) | (control & 31U & ~segment);
-    const std::uint64_t wanted = lane + (warp.rows[instruction.rows[2]][lane] & 31U);
+    const std::uint64_t given = warp.rows[instruction.rows[2]][lane] & 31U;
+    const std::uint64_t wanted = down ? lane + given : (lane & segment) | (given & ~segment);
     const bool in_range = wanted <= last;
     if (in_range && ((mask >> wanted) & 1U) == 0)
       fault("a shuffle reads lane {}, which is not taking part", wanted);
@@ -125,7 +127,8 @@ void add_data_movement(Operations& table) {
   add_accesses<std::uint32_t>(table, {"u32", "b32", "f32"});
   add_accesses<std::int32_t>(table, {"s32"});
   add_accesses<std::uint64_t>(table, {"u64", "s64", "b64", "f64"});
-  table["shfl.sync.down.b32"] = {shuffle_down, Flow::shuffle};
+  table["shfl.sync.down.b32"] = {shuffle<true>, Flow::shuffle};
+  table["shfl.sync.idx.b32"] = {shuffle<false>, Flow::shuffle};
 }
 
 }  // namespace gpusim

@@ -4,8 +4,7 @@
 #include <new>
 #include <shardopt/shardopt.hpp>
 
-#include "support/checks.hpp"
-#include "support/files.hpp"
+#include "support/checkpoints.hpp"
 
 namespace {
 
@@ -41,7 +40,7 @@ template <class Optimizer>
 void take_step(Optimizer& opt, bool overflow) {
   const so::Model& model = opt.model();
   for (int micro = 0; micro < 2; ++micro) {
-    for (const so::UnitId unit : model.units()) opt.forward(unit).end();
+    for (const so::UnitId unit : model.units()) opt.forward(unit, {.ema = micro == 1}).end();
     for (const so::UnitId unit : model.units()) {
       const auto lease = opt.backward(unit);
       lease.grad(model.params(unit).front())[0] = so::float16(overflow ? HUGE_VALF : 1);
@@ -54,8 +53,11 @@ TEST_CASE_TEMPLATE("a step allocates nothing, not even the first", Stage, so::St
                    so::Stage2, so::Stage3) {
   const so::Model model = read_shapes("gpt2-small", 64);
   run_ranks(3, [&](so::Group& group) {
-    so::Optimizer<Stage, so::Fp16, so::CpuOffload> opt(
-        group, model, {.max_grad_norm = 1, .schedule = so::schedule::cosine(1, 9), .threads = 2});
+    so::Optimizer<Stage, so::Fp16, so::CpuOffload> opt(group, model,
+                                                       {.max_grad_norm = 1,
+                                                        .schedule = so::schedule::cosine(1, 9),
+                                                        .ema = {.decay = 0.9},
+                                                        .threads = 2});
     for (const so::ParamId param : model.params())
       opt.initialize(param, [](std::int64_t, std::span<float>) {});
     const std::int64_t before = allocated_bytes;
@@ -94,6 +96,27 @@ TEST_CASE("with initialize, no rank allocates room for a whole tensor at stage 3
     const std::int64_t before = allocated_bytes;
     opt.initialize(param, [](std::int64_t, std::span<float>) {});
     CHECK(allocated_bytes - before < 1 << 20);
+  });
+}
+
+TEST_CASE("files pass through a few MiB, and a background save takes one copy of the shard") {
+  constexpr std::int64_t size = 1 << 24;
+  so::Model model;
+  const so::ParamId param = model.add_param(model.add_unit("large"), "large", {size});
+  const ScratchFolder run;
+  train({2, {3, so::DType::bf16}}, model, [&](AnyOptimizer& opt, so::Group&) {
+    opt.initialize(param, [](std::int64_t, std::span<float>) {});
+    const auto allocated_by = [](const auto& work) {
+      const std::int64_t before = allocated_bytes;
+      work();
+      return allocated_bytes - before;
+    };
+    constexpr std::int64_t bound = 4 << 20;
+    CHECK(allocated_by([&] { save(opt, run); }) < bound);
+    CHECK(allocated_by([&] { resume(opt, run); }) < bound);
+    CHECK(allocated_by([&] { export_weights(opt, run / "model.safetensors"); }) < bound);
+    CHECK(allocated_by([&] { load_weights(opt, run); }) < bound);
+    CHECK(allocated_by([&] { save(opt, run, {.background = true}); }) < (12 * size / 2) + bound);
   });
 }
 

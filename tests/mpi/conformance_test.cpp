@@ -9,7 +9,7 @@ std::uint64_t digest(const Outcome& outcome) {
   for (const so::StepResult& result : outcome.results) {
     state = mix(state, std::bit_cast<std::uint64_t>(result.grad_norm), result.applied);
   }
-  for (const auto* tensors : {&outcome.leased, &outcome.masters}) {
+  for (const auto* tensors : {&outcome.leased, &outcome.masters, &outcome.averages}) {
     for (const Values& values : *tensors) {
       for (const float value : values) state = mix(state, std::bit_cast<std::uint32_t>(value));
     }

@@ -20,7 +20,8 @@ if configure -DEXTRA_COMPONENT=absent >"$work/log" 2>&1; then
 fi
 grep "without the component 'absent'" "$work/log"
 
-configure -DEXTRA_COMPONENT=
+[[ ! -e $1/bin/shardopt ]] || "$work/moved/bin/shardopt" --version
+configure "-DEXTRA_COMPONENT=checkpoint;config"
 cmake --build "$work/build"
 "$work/build/quickstart" | tee "$work/log"
 awk 'NR == 1 { first = $NF } END { exit !(NR == 6 && $NF < first / 20) }' "$work/log"

@@ -9,9 +9,8 @@
 namespace test {
 
 std::string to_string(const Policies& policies) {
-  constexpr std::array offloads = {"none", "cpu", "cpu-all"};
-  return fmt::format("stage {}, {}, offload {}", policies.stage, to_string(policies.precision),
-                     offloads.at(static_cast<std::size_t>(policies.offload)));
+  return fmt::format("stage {}, {}, offload {}{}", policies.stage, to_string(policies.precision),
+                     to_string(policies.offload), policies.adam8bit ? ", 8-bit" : "");
 }
 
 std::vector<Policies> all_stages(so::DType precision) {
@@ -22,6 +21,12 @@ std::vector<Policies> all_policies(so::DType precision) {
   std::vector<Policies> all = all_stages(precision);
   for (int stage = 0; stage <= 3; ++stage) all.push_back({stage, precision, Offload::cpu});
   all.push_back({3, precision, Offload::cpu_all});
+  return all;
+}
+
+std::vector<Policies> all_8bit_policies() {
+  std::vector<Policies> all = all_policies(so::DType::fp16);
+  for (Policies& policies : all) policies.adam8bit = true;
   return all;
 }
 

@@ -10,6 +10,7 @@
 #include <shardopt/model.hpp>
 #include <shardopt/numbers.hpp>
 #include <shardopt/options.hpp>
+#include <shardopt/policy_choice.hpp>
 #include <shardopt/step.hpp>
 #include <shardopt/topology.hpp>
 #include <span>
@@ -18,22 +19,30 @@
 
 #include "support/test_device.hpp"
 
+namespace shardopt::detail {
+struct NamedState;
+}
+
 namespace test {
 
 using Values = std::vector<float>;
 
-enum class Offload : std::uint8_t { none, cpu, cpu_all };
+using Offload = so::OffloadKind;
 
 struct Policies {
   int stage = 1;
   so::DType precision = so::DType::fp32;
   Offload offload = Offload::none;
+  /// Compiled for fp16 only.
+  bool adam8bit = false;
 };
 
 std::string to_string(const Policies& policies);
 
 /// The nine pairs of stage and offload.
 std::vector<Policies> all_policies(so::DType precision);
+/// The same for Adam8bit.
+std::vector<Policies> all_8bit_policies();
 /// The four stages, with no offload.
 std::vector<Policies> all_stages(so::DType precision = so::DType::fp32);
 
@@ -65,14 +74,16 @@ class AnyOptimizer {
   virtual void set_weight(so::ParamId param, const Values& values) = 0;
   virtual void initialize(so::ParamId param,
                           const std::function<void(std::int64_t, std::span<float>)>& fill) = 0;
-  virtual Lease forward(so::UnitId unit) = 0;
+  Lease forward(so::UnitId unit, bool ema = false) { return open_forward(unit, ema); }
   Lease backward(so::UnitId unit, bool last = false) { return open_backward(unit, last); }
   so::StepResult step(const so::StepOptions& options = {}) { return take_step(options); }
   virtual void discard_gradients() = 0;
   virtual Values master_weight(so::ParamId param) = 0;
+  virtual Values ema_weight(so::ParamId param) = 0;
   virtual Values moment(so::ParamId param, std::string_view name) = 0;
   /// Empty on all ranks but `root`.
-  virtual std::vector<Values> snapshot(int root) = 0;
+  std::vector<Values> snapshot(int root, bool ema = false) { return take_snapshot(root, ema); }
+  virtual so::detail::NamedState named_state() = 0;
   [[nodiscard]] virtual double loss_scale() const = 0;
   [[nodiscard]] virtual std::int64_t step_count() const = 0;
   [[nodiscard]] virtual const so::MemoryPlan& memory() const = 0;
@@ -87,6 +98,8 @@ class AnyOptimizer {
   Values weight(so::ParamId param);
 
  private:
+  virtual Lease open_forward(so::UnitId unit, bool ema) = 0;
+  virtual std::vector<Values> take_snapshot(int root, bool ema) = 0;
   virtual Lease open_backward(so::UnitId unit, bool last) = 0;
   virtual so::StepResult take_step(const so::StepOptions& options) = 0;
 };

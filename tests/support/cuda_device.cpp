@@ -97,6 +97,7 @@ void check_against_cpu(const Machine& machine, int most_ranks) {
       }
     }
   }
+  check_conformance(standard_script(2, 3), most_ranks, all_8bit_policies(), machines);
   for (std::uint64_t seed = 0; seed < (full_run() ? 40U : 4U); ++seed) {
     const int ranks = most_ranks - static_cast<int>(seed % static_cast<std::uint64_t>(most_ranks));
     check_conformance(random_script(seed, seed % 2 == 0), ranks,

@@ -147,7 +147,9 @@ class DeferredBackend final : public Backend {
     job.tiles.table = kernel_argument(job.tiles.table);
     job.gradient = kernel_argument(job.gradient);
     job.master = kernel_argument(job.master);
-    for (float*& moment : job.moments) moment = kernel_argument(moment);
+    for (void*& moment : job.moments) moment = kernel_argument(moment);
+    for (float*& peaks : job.peaks) peaks = kernel_argument(peaks);
+    job.ema = kernel_argument(job.ema);
     job.weights = kernel_argument(job.weights);
     job.settings = kernel_argument(job.settings);
     queues_.push(of(stream), [=, this] { cpu_.update(kernel, job, stream); });

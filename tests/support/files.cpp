@@ -1,10 +1,13 @@
 #include "support/files.hpp"
 
-#include <cctype>
+#include <cstdlib>
 #include <fstream>
 #include <iterator>
+#include <set>
 #include <sstream>
 #include <stdexcept>
+
+#include "model_file.hpp"
 
 namespace test {
 namespace {
@@ -15,14 +18,40 @@ std::ifstream open(const std::string& path) {
   return file;
 }
 
-std::string unit_of(const std::string& name) {
-  for (std::size_t dot = name.size(); (dot = name.rfind('.', dot - 1)) != std::string::npos;) {
-    if (std::isdigit(name[dot + 1]) != 0) return name.substr(0, name.find('.', dot + 1));
-  }
-  return name.substr(0, name.rfind('.'));
+}  // namespace
+
+ScratchFolder::ScratchFolder() {
+  std::string name = std::filesystem::temp_directory_path() / "shardopt-test-XXXXXX";
+  if (mkdtemp(name.data()) == nullptr) throw std::runtime_error("cannot make " + name);
+  assign(name);
 }
 
-}  // namespace
+ScratchFolder::~ScratchFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(*this, ignored);
+}
+
+std::string read_file(const std::filesystem::path& path) {
+  const std::ifstream file(path, std::ios::binary);
+  if (!file) throw std::runtime_error("cannot read " + path.string());
+  std::ostringstream bytes;
+  bytes << file.rdbuf();
+  return bytes.str();
+}
+
+void write_file(const std::filesystem::path& path, const std::string& bytes) {
+  if (!(std::ofstream(path, std::ios::binary) << bytes << std::flush))
+    throw std::runtime_error("cannot write " + path.string());
+}
+
+std::string list_folder(const std::filesystem::path& folder) {
+  std::set<std::string> names;
+  for (const auto& entry : std::filesystem::directory_iterator(folder))
+    names.insert(entry.path().filename());
+  std::string text;
+  for (const std::string& name : names) text += (text.empty() ? "" : " ") + name;
+  return text;
+}
 
 std::map<std::string, std::vector<double>> read_fixture(const std::string& name) {
   std::ifstream file = open("fixtures/" + name);
@@ -36,19 +65,9 @@ std::map<std::string, std::vector<double>> read_fixture(const std::string& name)
 }
 
 shardopt::Model read_shapes(const std::string& name, std::int64_t shrink) {
-  std::ifstream file = open("shapes/" + name + ".tsv");
-  shardopt::Model model;
-  std::map<std::string, shardopt::UnitId> units;
-  for (std::string tensor, shape; file >> tensor >> shape;) {
-    std::int64_t elements = 1;
-    std::istringstream dimensions(shape);
-    for (std::string dimension; std::getline(dimensions, dimension, 'x');)
-      elements *= std::stoll(dimension);
-    const std::string unit = unit_of(tensor);
-    if (!units.contains(unit)) units[unit] = model.add_unit(unit);
-    model.add_param(units[unit], tensor, {elements / shrink});
-  }
-  return model;
+  command::NamedShapes tensors = command::read_table(SHARDOPT_TESTS_DIR "/shapes/" + name + ".tsv");
+  for (auto& [tensor, shape] : tensors) shape = {shape.elements() / shrink};
+  return command::make_model(tensors);
 }
 
 }  // namespace test

@@ -1,12 +1,27 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <map>
 #include <shardopt/model.hpp>
 #include <string>
 #include <vector>
 
 namespace test {
+
+/// A new, empty folder that is removed with all it holds.
+class ScratchFolder : public std::filesystem::path {
+ public:
+  ScratchFolder();
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder();
+};
+
+std::string read_file(const std::filesystem::path& path);
+void write_file(const std::filesystem::path& path, const std::string& bytes);
+/// Sorted, and joined by spaces.
+std::string list_folder(const std::filesystem::path& folder);
 
 /// Lines of a name and numbers, from tests/fixtures.
 std::map<std::string, std::vector<double>> read_fixture(const std::string& name);

@@ -56,15 +56,23 @@ class TypedOptimizer final : public AnyOptimizer {
   void initialize(so::ParamId param, const so::Initializer& fill) override {
     opt_.initialize(param, fill);
   }
-  Lease forward(so::UnitId unit) override { return wrap(opt_.forward(unit)); }
   void discard_gradients() override { opt_.discard_gradients(); }
   Values master_weight(so::ParamId param) override { return opt_.master_weight(param); }
+  Values ema_weight(so::ParamId param) override { return opt_.ema_weight(param); }
+  so::detail::NamedState named_state() override { return opt_.named_state(); }
   Values moment(so::ParamId param, std::string_view name) override {
     return opt_.moment(param, name);
   }
 
-  std::vector<Values> snapshot(int root) override {
-    const so::Snapshot<T> copy = opt_.snapshot({.root = root});
+  [[nodiscard]] double loss_scale() const override { return opt_.loss_scale(); }
+  [[nodiscard]] std::int64_t step_count() const override { return opt_.step_count(); }
+  [[nodiscard]] const so::MemoryPlan& memory() const override { return opt_.memory(); }
+  [[nodiscard]] const so::Model& model() const override { return opt_.model(); }
+  [[nodiscard]] TestDevice& device() const override { return *device_; }
+
+ private:
+  std::vector<Values> take_snapshot(int root, bool ema) override {
+    const so::Snapshot<T> copy = opt_.snapshot({.root = root, .ema = ema});
     std::vector<Values> all;
     if (!copy) return all;
     for (const so::ParamId param : model().params()) {
@@ -75,13 +83,9 @@ class TypedOptimizer final : public AnyOptimizer {
     return all;
   }
 
-  [[nodiscard]] double loss_scale() const override { return opt_.loss_scale(); }
-  [[nodiscard]] std::int64_t step_count() const override { return opt_.step_count(); }
-  [[nodiscard]] const so::MemoryPlan& memory() const override { return opt_.memory(); }
-  [[nodiscard]] const so::Model& model() const override { return opt_.model(); }
-  [[nodiscard]] TestDevice& device() const override { return *device_; }
-
- private:
+  Lease open_forward(so::UnitId unit, bool ema) override {
+    return wrap(opt_.forward(unit, {.ema = ema}));
+  }
   Lease open_backward(so::UnitId unit, bool last) override {
     return wrap(opt_.backward(unit, {.last = last}));
   }
@@ -96,41 +100,11 @@ class TypedOptimizer final : public AnyOptimizer {
   Optimizer opt_;
 };
 
-struct Factory {
-  decltype(&so::Optimizer<so::Stage1>::plan) plan;
-  std::unique_ptr<AnyOptimizer> (*make)(so::Group&, const so::Model&, const so::Options&,
-                                        std::shared_ptr<TestDevice>);
-};
-
-template <class Optimizer>
-std::unique_ptr<AnyOptimizer> make(so::Group& group, const so::Model& model,
-                                   const so::Options& options, std::shared_ptr<TestDevice> device) {
-  return std::make_unique<TypedOptimizer<Optimizer>>(Optimizer(group, model, options),
-                                                     std::move(device));
-}
-
-template <class... Chosen>
-constexpr Factory factory{so::Optimizer<Chosen...>::plan, make<so::Optimizer<Chosen...>>};
-
-template <class Stage, class Offload>
-Factory by_precision(so::DType precision) {
-  if (precision == so::DType::fp32) return factory<Stage, so::Fp32, Offload>;
-  if (precision == so::DType::fp16) return factory<Stage, so::Fp16, Offload>;
-  return factory<Stage, so::Bf16, Offload>;
-}
-
-template <class Offload>
-Factory by_stage(const Policies& policies) {
-  if (policies.stage == 0) return by_precision<so::Stage0, Offload>(policies.precision);
-  if (policies.stage == 1) return by_precision<so::Stage1, Offload>(policies.precision);
-  if (policies.stage == 2) return by_precision<so::Stage2, Offload>(policies.precision);
-  return by_precision<so::Stage3, Offload>(policies.precision);
-}
-
-Factory factory_for(const Policies& policies) {
-  if (policies.offload == Offload::none) return by_stage<so::NoOffload>(policies);
-  if (policies.offload == Offload::cpu) return by_stage<so::CpuOffload>(policies);
-  return by_precision<so::Stage3, so::CpuOffloadAll>(policies.precision);
+template <class Visitor>
+auto with_type(const Policies& policies, const Visitor& visitor) {
+  const so::PolicyChoice choice{policies.stage, policies.precision, policies.offload};
+  return policies.adam8bit ? so::with_optimizer_type<so::Fp16, so::Adam8bit>(choice, visitor)
+                           : so::with_optimizer_type(choice, visitor);
 }
 
 }  // namespace
@@ -140,12 +114,16 @@ std::unique_ptr<AnyOptimizer> make_optimizer(const Policies& policies, so::Group
                                              std::shared_ptr<TestDevice> device) {
   if (!device) device = cpu_machine().devices(1).front();
   options.device = device->device();
-  return factory_for(policies).make(group, model, options, std::move(device));
+  return with_type(policies, [&]<class O>(std::type_identity<O>) -> std::unique_ptr<AnyOptimizer> {
+    return std::make_unique<TypedOptimizer<O>>(O(group, model, options), std::move(device));
+  });
 }
 
 so::MemoryPlan plan(const Policies& policies, const so::Model& model, const so::Options& options,
                     int ranks, const so::Topology& topology) {
-  return factory_for(policies).plan(model, options, ranks, topology);
+  return with_type(policies, [&]<class O>(std::type_identity<O>) {
+    return O::plan(model, options, ranks, topology);
+  });
 }
 
 }  // namespace test

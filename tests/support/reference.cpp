@@ -26,8 +26,10 @@ class Reference {
       const Values initial = script.initial(id);
       Param& param = params_.emplace_back(Param{id, Doubles(initial.begin(), initial.end())});
       param.m = param.v = Doubles(initial.size());
-      if (!script.model.options(id).frozen) continue;
-      for (double& weight : param.weight) weight = rounded(static_cast<float>(weight), type_);
+      for (double& weight : param.weight) {
+        if (script.model.options(id).frozen) weight = rounded(static_cast<float>(weight), type_);
+      }
+      param.ema = param.weight;
     }
   }
 
@@ -37,7 +39,10 @@ class Reference {
       for (const Action& action : script_.steps[step].actions) act(step, action);
       if (!script_.steps[step].discarded) take_step(step);
     }
-    for (const Param& param : params_) outcome_.masters.push_back(floats(param.weight));
+    for (const Param& param : params_) {
+      outcome_.masters.push_back(floats(param.weight));
+      if (options_.ema.decay > 0) outcome_.averages.push_back(floats(param.ema));
+    }
     return outcome_;
   }
 
@@ -47,6 +52,7 @@ class Reference {
     Doubles weight;
     Doubles m{};
     Doubles v{};
+    Doubles ema{};
     std::map<int, Doubles> by_rank{};
     int t = 0;
   };
@@ -61,7 +67,7 @@ class Reference {
     if (action.kind == Action::Kind::close) return;
     for (const so::ParamId id : script_.model.params(action.unit)) {
       Param& param = params_[id.index()];
-      outcome_.leased.push_back(floats(param.weight));
+      outcome_.leased.push_back(floats(action.ema ? param.ema : param.weight));
       for (int rank = 0; action.kind == Action::Kind::backward && rank < ranks_; ++rank) {
         const auto gradient = script_.gradient(step, action.lease, rank, ranks_, id, scale_);
         if (gradient) add(param.by_rank[rank], *gradient);
@@ -101,6 +107,7 @@ class Reference {
       const double clip = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1;
       for (Param& param : params_) {
         if (!param.by_rank.empty()) adam(param, clip / divisor, lr);
+        average(param);
       }
       ++applied_;
     }
@@ -124,6 +131,13 @@ class Reference {
       param.v[i] = (a.beta2 * param.v[i]) + ((1 - a.beta2) * g * g);
       p -= lr * (param.m[i] / first) / (std::sqrt(param.v[i] / second) + a.eps);
     }
+  }
+
+  void average(Param& param) const {
+    const auto s = static_cast<double>(applied_);
+    const double decay = applied_ == 0 ? 0 : std::min((1 + s) / (10 + s), options_.ema.decay);
+    for (std::size_t i = 0; i < param.ema.size(); ++i)
+      param.ema[i] = (decay * param.ema[i]) + ((1 - decay) * param.weight[i]);
   }
 
   void rescale(bool overflow) {
@@ -192,6 +206,7 @@ void check_close(const Outcome& actual, const Outcome& expected, so::DType preci
   const double narrow_half_ulp = precision == so::DType::fp16 ? 0x1p-11 : 0x1p-8;
   const double half_ulp = precision == so::DType::fp32 ? 0 : narrow_half_ulp;
   CHECK(worst_error(actual.masters, expected.masters, absolute, 0) <= 1);
+  CHECK(worst_error(actual.averages, expected.averages, absolute, 0) <= 1);
   CHECK(worst_error(actual.leased, expected.leased, absolute, half_ulp) <= 1);
   REQUIRE(actual.results.size() == expected.results.size());
   for (std::size_t i = 0; i < actual.results.size(); ++i) {
@@ -215,10 +230,10 @@ void check_conformance(const Script& script, int ranks, const std::vector<Polici
       const Outcome outcome = play(script, ranks, chosen, machine);
       const auto [first, is_first] =
           first_of_family.try_emplace(stages_differ && chosen.stage < 2, outcome);
-      if (is_first) {
-        check_close(outcome, reference(script, ranks, chosen), chosen.precision);
-      } else {
+      if (!is_first) {
         check_same_bits(outcome, first->second);
+      } else if (!chosen.adam8bit) {
+        check_close(outcome, reference(script, ranks, chosen), chosen.precision);
       }
     }
   }

@@ -13,7 +13,8 @@ Outcome reference(const Script& script, int ranks, const Policies& policies);
 void check_close(const Outcome& actual, const Outcome& expected, so::DType precision);
 
 /// Plays `script` with each of `policies` (of one precision) on each machine. All must be close to
-/// the reference, and the same in every bit wherever the library promises that.
+/// the reference, and the same in every bit wherever the library promises that. Adam8bit
+/// has no reference here.
 void check_conformance(const Script& script, int ranks, const std::vector<Policies>& policies,
                        const std::vector<Machine>& machines);
 

@@ -16,11 +16,12 @@ class Player {
   Player(const Script& script, AnyOptimizer& opt, so::Group& group)
       : script_(script), opt_(opt), group_(group) {}
 
-  Outcome play() {
+  Outcome play(std::size_t first, std::size_t end) {
     Outcome outcome;
-    for (const so::ParamId param : script_.model.params())
-      opt_.set_weight(param, script_.initial(param));
-    for (std::size_t index = 0; index < script_.steps.size(); ++index) {
+    for (const so::ParamId param : script_.model.params()) {
+      if (first == 0) opt_.set_weight(param, script_.initial(param));
+    }
+    for (std::size_t index = first; index < end; ++index) {
       const ScriptStep& step = script_.steps[index];
       for (const Action& action : step.actions) act(index, action);
       if (step.discarded) {
@@ -34,6 +35,7 @@ class Player {
     for (const Readback& read : reads_) outcome.leased.push_back(read.values());
     for (const so::ParamId param : script_.model.params()) {
       outcome.masters.push_back(opt_.master_weight(param));
+      if (script_.options.ema.decay > 0) outcome.averages.push_back(opt_.ema_weight(param));
     }
     return outcome;
   }
@@ -50,7 +52,7 @@ class Player {
       if (delay < 300) std::this_thread::sleep_for(std::chrono::microseconds(delay));
     }
     if (action.kind == Action::Kind::close) return close(step, action.lease);
-    auto lease = action.kind == Action::Kind::forward ? opt_.forward(action.unit)
+    auto lease = action.kind == Action::Kind::forward ? opt_.forward(action.unit, action.ema)
                                                       : opt_.backward(action.unit, action.last);
     for (const so::ParamId param : script_.model.params(action.unit)) {
       reads_.push_back(lease->read_weight(param));
@@ -120,7 +122,12 @@ double Script::weight(std::size_t step, int rank) {
 }
 
 Outcome play(const Script& script, AnyOptimizer& opt, so::Group& group) {
-  return Player(script, opt, group).play();
+  return play_part(script, opt, group, 0, script.steps.size());
+}
+
+Outcome play_part(const Script& script, AnyOptimizer& opt, so::Group& group, std::size_t first,
+                  std::size_t end) {
+  return Player(script, opt, group).play(first, end);
 }
 
 Outcome play(const Script& script, int ranks, const Policies& policies, const Machine& machine) {
@@ -138,6 +145,7 @@ Outcome play(const Script& script, int ranks, const Policies& policies, const Ma
 
 void check_same_bits(const Outcome& actual, const Outcome& expected) {
   CHECK(first_difference(actual.masters, expected.masters) == -1);
+  CHECK(first_difference(actual.averages, expected.averages) == -1);
   CHECK(first_difference(actual.leased, expected.leased) == -1);
   REQUIRE(actual.results.size() == expected.results.size());
   for (std::size_t i = 0; i < actual.results.size(); ++i) {

@@ -20,6 +20,7 @@ struct Action {
   int lease;
   so::UnitId unit{};
   bool last = false;
+  bool ema = false;
 };
 
 struct ScriptStep {
@@ -52,6 +53,8 @@ struct Outcome {
   std::vector<Values> leased;
   /// By parameter.
   std::vector<Values> masters;
+  /// Empty with no EMA.
+  std::vector<Values> averages;
 };
 
 /// Plays the script through the library, and checks that all ranks end with the same outcome.
@@ -60,10 +63,15 @@ Outcome play(const Script& script, int ranks, const Policies& policies, const Ma
 /// Collective. One rank's part of that.
 Outcome play(const Script& script, AnyOptimizer& opt, so::Group& group);
 
+/// Collective. Only steps `first` to `end`. It sets the weights if `first` is 0.
+Outcome play_part(const Script& script, AnyOptimizer& opt, so::Group& group, std::size_t first,
+                  std::size_t end);
+
 void check_same_bits(const Outcome& actual, const Outcome& expected);
 
 /// Forward and backward over tensors of awkward sizes, frozen, empty and with their own settings.
-/// With `micro_batches` above 1, a unit also gets several contributions per step.
+/// With `micro_batches` above 1, a unit also gets several contributions per step, and there is an
+/// EMA.
 Script standard_script(int micro_batches, int steps);
 
 /// Random shapes, options and call orders. With `single_contributions`, at most one per unit and

@@ -72,7 +72,8 @@ ScriptStep random_step(Dice& dice, const Script& script, bool single_contributio
     const bool backward = !taken && !dice.one_in(3);
     const bool last = backward && dice.one_in(4);
     if (last || (backward && single_contributions)) finished.insert(unit);
-    open.push_back({backward ? Kind::backward : Kind::forward, lease, unit, last});
+    const bool ema = !backward && script.options.ema.decay > 0 && dice.one_in(2);
+    open.push_back({backward ? Kind::backward : Kind::forward, lease, unit, last, ema});
     step.actions.push_back(open.back());
   }
   while (!open.empty()) close_one();
@@ -101,12 +102,13 @@ so::Model standard_model() {
 Script standard_script(int micro_batches, int steps) {
   Script script{standard_model(), base_options()};
   script.options.accumulation_steps = micro_batches;
+  if (micro_batches > 1) script.options.ema.decay = 0.3;
   const std::vector<so::UnitId>& units = script.model.units();
   for (int index = 0; index < steps; ++index) {
     ScriptStep step{.weighted = index % 5 == 1, .overflows = index % 5 == 3};
     int leases = 0;
-    const auto open = [&](Kind kind, so::UnitId unit) {
-      step.actions.push_back({kind, leases, unit});
+    const auto open = [&](Kind kind, so::UnitId unit, bool ema = false) {
+      step.actions.push_back({kind, leases, unit, false, ema});
       return leases++;
     };
     const auto close = [&](int lease) { step.actions.push_back({Kind::close, lease}); };
@@ -121,6 +123,8 @@ Script standard_script(int micro_batches, int steps) {
       }
       close(tied);
     }
+    for (std::size_t unit = 0; unit < units.size() && micro_batches > 1; ++unit)
+      close(open(Kind::forward, units[unit], true));
     script.steps.push_back(step);
   }
   return script;
@@ -135,6 +139,7 @@ Script random_script(std::uint64_t seed, bool single_contributions) {
   script.options.adam.bias_correction = !dice.one_in(5);
   script.options.poison_leases = dice.one_in(4);
   if (dice.one_in(3)) script.options.max_grad_norm = 0;
+  if (dice.one_in(3)) script.options.ema.decay = 0.3;
   for (int step = 0; step < 5; ++step) {
     script.steps.push_back(random_step(dice, script, single_contributions));
   }

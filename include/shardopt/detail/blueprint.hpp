@@ -3,12 +3,15 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 
 #include "shardopt/detail/backend.hpp"
+#include "shardopt/detail/kernels/moment_code.hpp"
 #include "shardopt/detail/layout.hpp"
+#include "shardopt/detail/require.hpp"
 #include "shardopt/memory_plan.hpp"
 #include "shardopt/model.hpp"
 #include "shardopt/numbers.hpp"
@@ -34,7 +37,9 @@ struct PolicyFacts {
   DType compute = DType::fp32;
   bool shards_state = true;
   bool offloads_weights = false;
-  std::size_t moments = 0;
+  std::span<const std::string_view> moments{};
+  /// Empty if the moments are fp32.
+  std::span<const Coding> codings{};
   std::int64_t setting_bytes = 0;
   std::string_view rule{};
 };
@@ -56,6 +61,11 @@ class Blueprint {
   /// False on the CPU device, where offloading has nothing to move.
   [[nodiscard]] bool separate_memories() const {
     return topology.device.value_or(options.device.kind()) != DeviceKind::cpu;
+  }
+
+  [[nodiscard]] bool has_ema() const { return options.ema.decay > 0; }
+  void require_ema(std::string_view call) const {
+    if (!has_ema()) fail("{}: there is no moving average. Set Options::ema.decay", call);
   }
 
   [[nodiscard]] std::int64_t compute_bytes(std::int64_t elements) const {

@@ -7,8 +7,11 @@
 #include <utility>
 
 #include "shardopt/detail/agreement.hpp"
+#include "shardopt/detail/averaged_weights.hpp"
 #include "shardopt/detail/blueprint.hpp"
+#include "shardopt/detail/errand.hpp"
 #include "shardopt/detail/lease_desk.hpp"
+#include "shardopt/detail/named_state.hpp"
 #include "shardopt/detail/runtime.hpp"
 #include "shardopt/detail/step_counts.hpp"
 #include "shardopt/detail/transport/exchange.hpp"
@@ -29,12 +32,14 @@ class Engine final : public LeaseSource {
           weights(blueprint),
           gradients(blueprint),
           state(blueprint),
+          averages(blueprint),
           staging(Exchange::plan(blueprint, gradients.type)) {}
 
     Blueprint blueprint;
     typename Weights::Plan weights;
     typename Gradients::Plan gradients;
     typename State::Plan state;
+    AveragedWeights::Plan averages;
     Staging staging;
   };
 
@@ -44,11 +49,15 @@ class Engine final : public LeaseSource {
         weights_(plan.weights, runtime_),
         state_(plan.state, runtime_),
         gradients_(plan.gradients, runtime_, state_),
+        averages_(plan.averages, runtime_, state_),
         agreement_(desk_),
         counts_(runtime_),
-        tensors_(desk_, state_.arrays(),
-                 {Weights::collective, [this](std::size_t param) { return weights_.held(param); },
-                  [this](std::size_t unit) { weights_.invalidate(unit); }}) {}
+        tensors_(
+            desk_, state_.arrays(),
+            {Weights::collective, [this](std::size_t param) { return weights_.held(param); },
+             [this](std::size_t unit) { weights_.invalidate(unit), averages_.invalidate(unit); },
+             [this](std::size_t unit) { weights_.publish(unit); }}),
+        background_(runtime_.channel()) {}
 
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
   LeaseDesk& desk() override { return desk_; }
@@ -56,16 +65,24 @@ class Engine final : public LeaseSource {
   StepCounts& counts() { return counts_; }
   WholeTensors& tensors() { return tensors_; }
 
-  OpenLease open(UnitId unit, bool backward, bool last) {
+  NamedState named_state(LossScaleState* loss_scale) {
+    return {runtime_, desk_, state_.arrays(), tensors_, counts_.tally(), background_, loss_scale};
+  }
+
+  /// `lease` says which kind is wanted.
+  OpenLease open(UnitId unit, OpenLease lease) {
     runtime_.channel().throw_if_failed();
-    OpenLease lease{.unit = runtime_.model().index_of(unit), .backward = backward, .last = last};
+    lease.unit = runtime_.model().index_of(unit);
     desk_.require_may_open(lease);
-    weights_.require_room(lease.unit);
-    if (backward) gradients_.require_room(lease.unit);
-    guarded(backward ? "shardopt backward" : "shardopt forward", [&] {
-      log(backward ? "backward" : "forward", lease, is_collective(lease));
-      lease.weights = weights_.open(lease.unit);
-      if (backward) lease.gradients = gradients_.open(lease.unit);
+    if (needs_weights(lease)) weights_.require_room(lease.unit);
+    if (lease.ema) averages_.require_room(lease.unit);
+    if (lease.backward) gradients_.require_room(lease.unit);
+    guarded(lease.backward ? "shardopt backward" : "shardopt forward", [&] {
+      const std::string_view forward = lease.ema ? "forward with ema" : "forward";
+      log(lease.backward ? "backward" : forward, lease, is_collective(lease));
+      if (needs_weights(lease)) lease.weights = weights_.open(lease.unit);
+      if (lease.ema) lease.averages = averages_.open(lease.unit);
+      if (lease.backward) lease.gradients = gradients_.open(lease.unit);
     });
     desk_.opened(lease);
     return lease;
@@ -84,7 +101,8 @@ class Engine final : public LeaseSource {
         desk_.complete_gradients(lease, cut_short);
         gradients_.close(lease.unit, lease.last);
       }
-      weights_.close(lease.unit);
+      if (lease.ema) averages_.close(lease.unit);
+      if (needs_weights(lease)) weights_.close(lease.unit);
       if (cut_short) runtime_.channel().note(user_call);  // The exception came from there.
     } catch (...) {
       runtime_.channel().fail_with_current_exception();
@@ -113,14 +131,15 @@ class Engine final : public LeaseSource {
 
   [[nodiscard]] std::byte* settings() { return state_.arrays().settings().in(Space::host); }
 
-  /// Enqueues the update and the gather of each unit that has a gradient, in forward order.
+  /// Enqueues the update and the gather of each unit that changes, in forward order.
   void update_weights(const Update& update) {
     guarded("shardopt update", [&] {
       state_.begin_updates();
       for (std::size_t unit = 0; unit < unit_count(); ++unit) {
-        if (!has_gradient(unit)) continue;
+        if (!changes(unit)) continue;
         state_.update(unit, update, weights_.target(unit));
         weights_.publish(unit);
+        averages_.invalidate(unit);
       }
       state_.end_updates();
     });
@@ -143,15 +162,22 @@ class Engine final : public LeaseSource {
  private:
   [[nodiscard]] std::size_t unit_count() const { return runtime_.layout().units.size(); }
 
-  [[nodiscard]] bool has_gradient(std::size_t unit) const {
+  /// An average moves even where no weight does.
+  [[nodiscard]] bool changes(std::size_t unit) const {
     const UnitLayout& layout = runtime_.layout().units[unit];
     return layout.trainable_shard > 0 &&
-           std::ranges::any_of(layout.trainable_params,
-                               [&](std::size_t param) { return agreement_.touched(param); });
+           std::ranges::any_of(layout.trainable_params, [&](std::size_t param) {
+             return runtime_.blueprint().has_ema() || agreement_.touched(param);
+           });
+  }
+
+  /// Frozen parameters have no average, and show their weights.
+  [[nodiscard]] bool needs_weights(const OpenLease& lease) const {
+    return !lease.ema || runtime_.layout().units[lease.unit].frozen_shard > 0;
   }
 
   static bool is_collective(const OpenLease& lease) {
-    return Weights::collective || (lease.backward && Gradients::collective);
+    return Weights::collective || lease.ema || (lease.backward && Gradients::collective);
   }
 
   void log(std::string_view function, const OpenLease& lease, bool collective,
@@ -172,9 +198,11 @@ class Engine final : public LeaseSource {
   Weights weights_;
   State state_;
   Gradients gradients_;
+  AveragedWeights averages_;
   Agreement agreement_;
   StepCounts counts_;
   WholeTensors tensors_;
+  Errand background_;
 };
 
 }  // namespace shardopt::detail

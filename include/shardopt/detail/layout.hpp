@@ -5,13 +5,10 @@
 #include <vector>
 
 #include "shardopt/detail/extent.hpp"
+#include "shardopt/detail/kernels/jobs.hpp"
 #include "shardopt/model.hpp"
 
 namespace shardopt::detail {
-
-/// Tensors start, and shards end, on multiples of this many elements. Loads are then aligned, and
-/// blocks counted from a tensor's start are never split between ranks.
-inline constexpr std::int64_t block_elements = 256;
 
 /// A unit's trainable parameters lie end to end in one range, and its frozen ones in another.
 /// Each range is padded and cut into one equal shard per rank:

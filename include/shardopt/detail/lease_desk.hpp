@@ -20,6 +20,9 @@ struct OpenLease {
   bool backward = false;
   bool last = false;
   std::byte* gradients = nullptr;
+  bool ema = false;
+  /// With `ema`, this stands in for the trainable range of `weights`.
+  const std::byte* averages = nullptr;
 };
 
 /// The bookkeeping of leases that is the same at every stage: which are open, which parameters are
@@ -86,7 +89,8 @@ class LeaseDesk {
   }
 
   [[nodiscard]] const std::byte* weight(const OpenLease& lease, ParamId param) const {
-    return lease.weights + offset(lease, param);
+    const bool averaged = lease.ema && !runtime_.model().options(param).frozen;
+    return (averaged ? lease.averages : lease.weights) + offset(lease, param);
   }
 
   /// Zero-fills at the first request of a lease, unless the caller will overwrite it.

@@ -2,7 +2,7 @@
 
 // Marks arithmetic that is written once for the host, the SIMD kernels and the GPU. Inlining is
 // forced so that the code takes on the instruction set of the kernel that calls it.
-#ifdef __CUDACC__
+#ifdef SHARDOPT_GPU_KERNELS  // Not __CUDACC__: a trainer's .cu file uses it with host-only types.
 #define SHARDOPT_KERNEL_INLINE __host__ __device__ __forceinline__
 #else
 #define SHARDOPT_KERNEL_INLINE [[gnu::always_inline]] inline

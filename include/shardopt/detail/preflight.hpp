@@ -15,6 +15,7 @@
 #include "shardopt/detail/formatted.hpp"
 #include "shardopt/detail/require.hpp"
 #include "shardopt/detail/transport/channel.hpp"
+#include "shardopt/detail/transport/together.hpp"
 #include "shardopt/options.hpp"
 #include "shardopt/topology.hpp"
 
@@ -43,6 +44,15 @@ inline void require_valid(const Options& options) {
   if (scale.dynamic) require_at_least("loss_scale.initial", scale.initial, scale.minimum);
   require_at_least("loss_scale.window", static_cast<double>(scale.window), 1);
   require_at_least("loss_scale.hysteresis", scale.hysteresis, 1);
+
+  const EmaOptions& ema = options.ema;
+  require_fraction("ema.decay", ema.decay);
+  require_fraction("ema.min_decay", ema.min_decay);
+  require_at_least("ema.update_after_step", static_cast<double>(ema.update_after_step), 0);
+  require_positive("ema.inv_gamma", ema.inv_gamma);
+  require_positive("ema.power", ema.power);
+  if (ema.decay == 0 && ema != EmaOptions())
+    fail("ema has settings, but ema.decay is 0, which is off");
 }
 
 inline void require_valid(int ranks, const Topology& topology) {
@@ -87,6 +97,12 @@ inline std::string describe(const Blueprint& blueprint, std::string_view policy_
   line("loss_scale.consecutive_hysteresis", options.loss_scale.consecutive_hysteresis);
   line("loss_scale.minimum", options.loss_scale.minimum);
   line("max_consecutive_skips", options.max_consecutive_skips);
+  line("ema.decay", options.ema.decay);
+  line("ema.min_decay", options.ema.min_decay);
+  line("ema.update_after_step", options.ema.update_after_step);
+  line("ema.warmup", options.ema.warmup);
+  line("ema.inv_gamma", options.ema.inv_gamma);
+  line("ema.power", options.ema.power);
   line("reduction", options.reduction == Reduction::exact ? "exact" : "native");
   line("max_open_leases", options.max_open_leases);
   line("poison_leases", options.poison_leases);
@@ -106,22 +122,14 @@ inline std::string describe(const Blueprint& blueprint, std::string_view policy_
 
 /// Collective. Throws on all ranks if any rank's `text` differs from rank 0's, quoting both lines.
 inline void require_same_on_all_ranks(Channel& channel, const Call& call, const std::string& text) {
-  const auto text_of = [&](int root) {
-    std::size_t size = text.size();
-    channel.broadcast(call, std::as_writable_bytes(std::span(&size, 1)), root);
-    std::string copy = text;
-    copy.resize(size);
-    channel.broadcast(call, std::as_writable_bytes(std::span(copy)), root);
-    return copy;
-  };
-  const std::string first = text_of(0);
+  const std::string first = broadcast_text(channel, call, text, 0);
   const std::byte differs = first == text ? std::byte{0} : std::byte{1};
   std::vector<std::byte> all(static_cast<std::size_t>(channel.size()));
   channel.all_gather(call, {&differs, 1}, all);
   const auto odd_rank = static_cast<int>(std::ranges::find(all, std::byte{1}) - all.begin());
   if (odd_rank == channel.size()) return;
 
-  const std::string other = text_of(odd_rank);
+  const std::string other = broadcast_text(channel, call, text, odd_rank);
   const auto at = static_cast<std::size_t>(std::ranges::mismatch(first, other).in1 - first.begin());
   const std::size_t start = first.substr(0, at).rfind('\n') + 1;  // npos + 1 is 0
   const auto line = [&](const std::string& of) {

@@ -10,8 +10,8 @@
 #include "shardopt/detail/blueprint.hpp"
 #include "shardopt/detail/cpu/cpu_backend.hpp"
 #include "shardopt/detail/preflight.hpp"
-#include "shardopt/detail/transport/allocate_together.hpp"
 #include "shardopt/detail/transport/channel.hpp"
+#include "shardopt/detail/transport/together.hpp"
 #include "shardopt/group.hpp"
 
 namespace shardopt::detail {
@@ -22,6 +22,10 @@ struct Held {
   std::byte* data = nullptr;
   Extent elements;
   DType type = DType::fp32;
+
+  [[nodiscard]] std::byte* address(std::int64_t element) const {
+    return data + ((element - elements.begin) * size_of(type));
+  }
 };
 
 /// A blueprint brought to life on one rank: the device, the transport and the memory that the
@@ -43,8 +47,8 @@ class Runtime {
       device_memory_ = backend_->allocate(Space::device, blueprint_.bytes(Arena::device));
       host_memory_ = backend_->allocate(Space::host, blueprint_.bytes(Arena::host));
     });
-    // A unit has at most two gathers, trainable and frozen, and one reduction under way.
-    const std::size_t max_transfers = (3 * layout().units.size()) + 1;
+    // A unit has at most three gathers (trainable, frozen, EMA) and one reduction under way.
+    const std::size_t max_transfers = (4 * layout().units.size()) + 1;
     transport_ = connector_->connect(set_up, *backend_,
                                      {blueprint_.bytes(Arena::shared), max_transfers, device,
                                       blueprint_.topology.transport, options().reduction, staging});

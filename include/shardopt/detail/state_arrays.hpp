@@ -2,12 +2,15 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "shardopt/detail/blueprint.hpp"
 #include "shardopt/detail/kernels/jobs.hpp"
 #include "shardopt/detail/mirrored.hpp"
 #include "shardopt/detail/runtime.hpp"
+#include "shardopt/detail/state_slot.hpp"
 #include "shardopt/detail/tile_table.hpp"
 
 namespace shardopt::detail {
@@ -22,7 +25,14 @@ struct ShardNorm {
   std::int32_t bad_source = TileReport::no_source;
 };
 
-/// This rank's fp32 gradient sums, master weights and moments, and the kernel jobs over them.
+/// What all of a step's update jobs share.
+struct Update {
+  UpdateKernel kernel;
+  float gradient_scale = 1;
+  float ema_rate = 0;
+};
+
+/// This rank's fp32 gradient sums and its slots of state, and the kernel jobs over them.
 /// The offload policies decide where they lie and where the jobs run.
 /// A `part` is an extent of a unit's trainable range.
 class StateArrays {
@@ -34,25 +44,33 @@ class StateArrays {
           settings(blueprint,
                    std::ssize(blueprint.layout.params) * blueprint.policies.setting_bytes) {
       const bool sharded = blueprint.policies.shards_state;
-      const std::int64_t bytes = (sharded ? 1 : blueprint.layout.ranks) *
-                                 blueprint.layout.trainable_shards * size_of(DType::fp32);
+      const std::int64_t elements =
+          (sharded ? 1 : blueprint.layout.ranks) * blueprint.layout.trainable_shards;
       const Arena arena = space == Space::host ? Arena::host : Arena::device;
       // At stage 0 the ranks gather each other's sums.
       const bool in_reach = space == Space::device || !blueprint.separate_memories();
       sums = blueprint.reserve(!sharded && in_reach ? Arena::shared : arena, space,
-                               &MemoryUse::gradients, bytes);
-      master = blueprint.reserve(arena, &MemoryUse::master, bytes);
-      for (std::size_t i = 0; i < blueprint.policies.moments; ++i) {
-        moments.push_back(blueprint.reserve(arena, &MemoryUse::moments, bytes));
+                               &MemoryUse::gradients, elements * size_of(DType::fp32));
+      const auto add = [&](Blueprint::Item item, StateSlot slot) {
+        regions.push_back(blueprint.reserve(arena, item, slot.bytes(elements)));
+        slots.push_back(std::move(slot));
+      };
+      add(&MemoryUse::master, {std::string(master_slot)});
+      const bool coded = !blueprint.policies.codings.empty();
+      for (const std::string_view moment : blueprint.policies.moments) {
+        add(&MemoryUse::moments, {std::string(moment), coded ? 1 : 4});
+        if (coded) add(&MemoryUse::moments, {std::string(moment) + "_peak", 4, block_elements});
       }
+      if (blueprint.has_ema()) add(&MemoryUse::ema, {std::string(ema_slot)});
     }
 
     TileTable::Plan tiles;
     Mirrored<TileReport>::Plan reports;
     Mirrored<std::byte>::Plan settings;
     Region sums;
-    Region master;
-    std::vector<Region> moments;
+    /// The master, each moment followed by its peaks if it has any, and the EMA if there is one.
+    std::vector<StateSlot> slots;
+    std::vector<Region> regions;
   };
 
   StateArrays(const Plan& plan, Runtime& runtime)
@@ -61,9 +79,9 @@ class StateArrays {
         reports_(plan.reports, runtime),
         settings_(plan.settings, runtime),
         sums_(runtime.at<float>(plan.sums)),
-        master_(runtime.at<float>(plan.master)),
+        slots_(plan.slots),
         has_sum_(runtime.layout().units.size()) {
-    for (const Region region : plan.moments) moments_.push_back(runtime.at<float>(region));
+    for (const Region region : plan.regions) slot_data_.push_back(runtime.at(region));
   }
 
   /// The shard that this rank reduces.
@@ -116,23 +134,60 @@ class StateArrays {
   [[nodiscard]] const Mirrored<std::byte>& settings() const { return settings_; }
 
   /// Updates `part`, for a kernel that runs in `space`, and writes its new weights to `weights`.
-  [[nodiscard]] UpdateJob update_job(std::size_t unit, Extent part, float gradient_scale,
+  [[nodiscard]] UpdateJob update_job(std::size_t unit, Extent part, const Update& update,
                                      std::byte* weights, Space space) const {
-    const std::int64_t first = index_of(unit, part.begin);
+    const auto floats = [&](std::size_t slot) {
+      return reinterpret_cast<float*>(at(slot, unit, part.begin));
+    };
     UpdateJob job{.tiles = tiles_.list(tiles_.find(unit, part), part.begin, space),
-                  .gradient = sums_ + first,
-                  .gradient_scale = gradient_scale,
-                  .master = master_ + first,
+                  .gradient = sum_at(unit, part.begin),
+                  .gradient_scale = update.gradient_scale,
+                  .master = floats(0),
                   .weights = weights,
                   .weight_type = runtime_.compute(),
-                  .settings = settings_.in(space)};
-    for (std::size_t i = 0; i < moments_.size(); ++i) job.moments[i] = moments_[i] + first;
+                  .settings = settings_.in(space),
+                  .ema = runtime_.blueprint().has_ema() ? floats(slots_.size() - 1) : nullptr,
+                  .ema_rate = update.ema_rate};
+    for (std::size_t i = 0; i < runtime_.blueprint().policies.moments.size(); ++i) {
+      job.moments[i] = at(slot_of_moment(i), unit, part.begin);
+      if (is_coded()) job.peaks[i] = floats(slot_of_moment(i) + 1);
+    }
     return job;
   }
 
-  [[nodiscard]] Held master(std::size_t param) const { return held(param, master_); }
-  [[nodiscard]] Held moment(std::size_t param, std::size_t which) const {
-    return held(param, moments_[which]);
+  /// Rounds `part` of the EMA to the compute type.
+  [[nodiscard]] AddJob ema_job(std::size_t unit, Extent part, std::byte* target) const {
+    return {target, runtime_.compute(), at(slots_.size() - 1, unit, part.begin), DType::fp32,
+            part.size()};
+  }
+
+  [[nodiscard]] const std::vector<StateSlot>& slots() const { return slots_; }
+  [[nodiscard]] bool is_coded() const { return !runtime_.blueprint().policies.codings.empty(); }
+  [[nodiscard]] std::size_t slot_of_moment(std::size_t which) const {
+    return 1 + (which * (is_coded() ? 2 : 1));
+  }
+
+  /// The elements of a trainable parameter whose state this rank holds.
+  [[nodiscard]] Extent held_elements(std::size_t param) const {
+    return runtime_.layout().piece(param,
+                                   runtime_.updated_part(runtime_.layout().params[param].unit));
+  }
+  /// Where a slot has its value for one of those elements.
+  [[nodiscard]] std::byte* address(std::size_t slot, std::size_t param,
+                                   std::int64_t element) const {
+    const ParamLayout& layout = runtime_.layout().params[param];
+    return at(slot, layout.unit, layout.extent.begin + element);
+  }
+
+  /// For a slot with an fp32 value per element.
+  [[nodiscard]] Held held(std::size_t slot, std::size_t param) const {
+    const Extent elements = held_elements(param);
+    return {elements.empty() ? nullptr : address(slot, param, elements.begin), elements};
+  }
+  [[nodiscard]] Held master(std::size_t param) const { return held(0, param); }
+  /// Holds nothing if there is no EMA.
+  [[nodiscard]] Held ema(std::size_t param) const {
+    return runtime_.blueprint().has_ema() ? held(slots_.size() - 1, param) : Held{};
   }
 
  private:
@@ -142,11 +197,8 @@ class StateArrays {
            runtime_.updated_part(unit).begin;
   }
 
-  [[nodiscard]] Held held(std::size_t param, float* array) const {
-    const std::size_t unit = runtime_.layout().params[param].unit;
-    const Extent part = runtime_.updated_part(unit);
-    return runtime_.held(param, reinterpret_cast<std::byte*>(array + index_of(unit, part.begin)),
-                         part, DType::fp32);
+  [[nodiscard]] std::byte* at(std::size_t slot, std::size_t unit, std::int64_t offset) const {
+    return slot_data_[slot] + slots_[slot].bytes(index_of(unit, offset));
   }
 
   Runtime& runtime_;
@@ -154,8 +206,8 @@ class StateArrays {
   Mirrored<TileReport> reports_;
   Mirrored<std::byte> settings_;
   float* sums_;
-  float* master_;
-  std::vector<float*> moments_;
+  std::vector<StateSlot> slots_;
+  std::vector<std::byte*> slot_data_;
   std::vector<bool> has_sum_;
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -14,13 +16,25 @@
 
 namespace shardopt::detail {
 
+struct StepTally {
+  std::int64_t applied = 0;
+  /// Since the last applied step.
+  std::int64_t skips = 0;
+  /// The steps that the EMA has seen.
+  std::int64_t averaged = 0;
+  /// The updates of each parameter.
+  std::vector<std::int64_t> by_param{};
+};
+
 /// Counts steps and skips, and derives from them the rate and each parameter's coefficients.
 class StepCounts {
  public:
   explicit StepCounts(const Runtime& runtime)
-      : runtime_(runtime), by_param_(runtime.layout().params.size()) {}
+      : runtime_(runtime),
+        tally_{.by_param = std::vector<std::int64_t>(runtime.layout().params.size())} {}
 
-  [[nodiscard]] std::int64_t applied() const { return applied_; }
+  [[nodiscard]] std::int64_t applied() const { return tally_.applied; }
+  [[nodiscard]] StepTally& tally() { return tally_; }
 
   /// The rate of the next step. Throws UsageError for a bad option, or a bad rate from the
   /// schedule.
@@ -30,7 +44,7 @@ class StepCounts {
     require_at_least("step: lr", given.lr.value_or(0), 0);
     const Options& options = runtime_.options();
     if (given.lr || !options.schedule) return given.lr.value_or(options.adam.lr);
-    const double lr = options.schedule(applied_, options.adam.lr);
+    const double lr = options.schedule(tally_.applied, options.adam.lr);
     require_at_least("step: the schedule's rate", lr, 0);
     return lr;
   }
@@ -39,8 +53,9 @@ class StepCounts {
   template <class Rule>
   void advance(const Rule& rule, double lr, const Agreement& agreement,
                ParamSetting<Rule>* settings) {
-    ++applied_;
-    skips_ = 0;
+    ++tally_.applied;
+    if (runtime_.blueprint().has_ema()) ++tally_.averaged;
+    tally_.skips = 0;
     const AdamOptions& adam = runtime_.options().adam;
     std::optional<ParamStep> previous;  // Neighbours mostly share their coefficients.
     typename Rule::Coefficients coefficients{};
@@ -49,7 +64,7 @@ class StepCounts {
       if (active) {
         const ParamOptions& own = runtime_.model().options(param);
         const ParamStep step{lr * own.lr_scale, own.weight_decay.value_or(adam.weight_decay),
-                             ++by_param_[param.index()]};
+                             ++tally_.by_param[param.index()]};
         if (step != previous) coefficients = rule.coefficients(adam, step);
         previous = step;
       }
@@ -57,24 +72,32 @@ class StepCounts {
     }
   }
 
+  /// One minus the EMA's decay, for the step that was last counted.
+  [[nodiscard]] float ema_rate() const {
+    const EmaOptions& ema = runtime_.options().ema;
+    const auto steps = static_cast<double>(tally_.averaged - ema.update_after_step - 1);
+    if (steps <= 0) return 1;
+    const double rising = ema.warmup ? 1 - std::pow(1 + opaque(steps / ema.inv_gamma), -ema.power)
+                                     : (1 + steps) / (10 + steps);
+    return static_cast<float>(1 - std::max(std::min(opaque(rising), ema.decay), ema.min_decay));
+  }
+
   /// Counts a skipped step. Throws DivergenceError if skipping has stopped helping.
   void skip(const Verdict& verdict, const Agreement& agreement, bool scale_exhausted) {
-    ++skips_;
+    ++tally_.skips;
     if (scale_exhausted) {
       fail<DivergenceError>("the loss scale is at its minimum, {}, and {}",
                             runtime_.options().loss_scale.minimum, agreement.explain(verdict));
     }
-    if (skips_ >= runtime_.options().max_consecutive_skips) {
-      fail<DivergenceError>("{} steps in a row were skipped. In the last, {}", skips_,
+    if (tally_.skips >= runtime_.options().max_consecutive_skips) {
+      fail<DivergenceError>("{} steps in a row were skipped. In the last, {}", tally_.skips,
                             agreement.explain(verdict));
     }
   }
 
  private:
   const Runtime& runtime_;
-  std::int64_t applied_ = 0;
-  std::int64_t skips_ = 0;
-  std::vector<std::int64_t> by_param_;
+  StepTally tally_;
 };
 
 }  // namespace shardopt::detail

@@ -9,7 +9,6 @@
 
 #include "shardopt/detail/extent.hpp"
 #include "shardopt/detail/runtime.hpp"
-#include "shardopt/numbers.hpp"
 
 namespace shardopt::detail {
 
@@ -25,8 +24,7 @@ class TensorCourier {
         call_(call),
         param_(param),
         size_(runtime.layout().params[param].extent.size()),
-        values_(static_cast<std::size_t>(std::min(size_, chunk_elements))),
-        converted_(values_.size()) {}
+        values_(static_cast<std::size_t>(std::min(size_, chunk_elements))) {}
 
   /// Collective. Rank 0 calls `produce` for all of the parameter, and every rank `consume`.
   void from_rank_0(const ChunkFunction& produce, const ChunkFunction& consume) {
@@ -65,28 +63,6 @@ class TensorCourier {
     });
   }
 
-  /// Reads `values`, all of which `source` must hold.
-  void load(const Held& source, std::int64_t first, std::span<float> values) {
-    with_element_type(source.type, [&]<class T>(T) {
-      T* typed = reinterpret_cast<T*>(converted_.data());
-      copy(typed, address(source, first), std::ssize(values) * size_of(source.type));
-      std::transform(typed, typed + values.size(), values.begin(),
-                     [](T value) { return static_cast<float>(value); });
-    });
-  }
-
-  /// Writes those of `values` that `target` holds.
-  void store(const Held& target, std::int64_t first, std::span<const float> values) {
-    const Extent part = Extent{first, first + std::ssize(values)}.within(target.elements);
-    if (part.empty()) return;
-    with_element_type(target.type, [&]<class T>(T) {
-      T* typed = reinterpret_cast<T*>(converted_.data());
-      const float* from = values.data() + (part.begin - first);
-      std::transform(from, from + part.size(), typed, [](float value) { return T(value); });
-      copy(address(target, part.begin), typed, part.size() * size_of(target.type));
-    });
-  }
-
  private:
   static constexpr std::int64_t chunk_elements = std::int64_t{1} << 16U;
 
@@ -98,23 +74,11 @@ class TensorCourier {
     return std::span(values_).first(static_cast<std::size_t>(chunk.size()));
   }
 
-  static std::byte* address(const Held& held, std::int64_t element) {
-    return held.data + ((element - held.elements.begin) * size_of(held.type));
-  }
-
-  /// On the trainer's stream, which may still be producing a tensor that the user passed in.
-  void copy(void* target, const void* source, std::int64_t bytes) const {
-    runtime_.backend().copy(target, source, bytes, Stream::trainer);
-    runtime_.backend().synchronize();
-  }
-
   const Runtime& runtime_;
   Call call_;
   std::size_t param_;
   std::int64_t size_;
   std::vector<float> values_;
-  /// Room for a chunk in any element type.
-  std::vector<float> converted_;
 };
 
 }  // namespace shardopt::detail

@@ -36,7 +36,7 @@ class OffloadedState final : public ResidentState {
       const int chunks = blueprint.policies.shards_state ? 1 : blueprint.layout.ranks;
       sum = blueprint.reserve(chunks > 1 ? Arena::shared : Arena::device, &MemoryUse::buffers,
                               chunks * chunk * size_of(DType::fp32));
-      if (blueprint.policies.offloads_weights) return;
+      if (blueprint.policies.offloads_weights && !blueprint.has_ema()) return;
       for (Region& region : weights) {
         region =
             blueprint.reserve(Arena::host, &MemoryUse::buffers, blueprint.compute_bytes(chunk));
@@ -93,22 +93,21 @@ class OffloadedState final : public ResidentState {
   void update(std::size_t unit, const Update& update, WeightTarget target) override {
     if (!cpu_) return ResidentState::update(unit, update, target);
     const auto run = [&](Extent part, std::byte* weights) {
-      cpu_->update(update.kernel,
-                   arrays_.update_job(unit, part, update.gradient_scale, weights, Space::host),
+      cpu_->update(update.kernel, arrays_.update_job(unit, part, update, weights, Space::host),
                    Stream::update);
     };
     const Extent part = runtime_.updated_part(unit);
     if (target.space == Space::host) return run(part, target.data);
 
     part.in_chunks(arrays_.own_shard(unit).size(), [&](Extent shard) {
-      shard.in_chunks(chunk_, [&](Extent chunk) {
-        const Outbox& outbox = outboxes_[turn_++ % outboxes_.size()];
-        runtime_.backend().synchronize(outbox.sent);
-        run(chunk, outbox.data);
-        runtime_.backend().copy(target.data + runtime_.bytes(chunk.begin - part.begin), outbox.data,
-                                runtime_.bytes(chunk.size()), Stream::update);
-        runtime_.backend().record(outbox.sent, Stream::update);
-      });
+      send_to_device(shard, target.data + runtime_.bytes(shard.begin - part.begin), run);
+    });
+  }
+
+  void round_ema(std::size_t unit, std::byte* target) override {
+    if (!cpu_) return ResidentState::round_ema(unit, target);
+    send_to_device(arrays_.own_shard(unit), target, [&](Extent chunk, std::byte* weights) {
+      cpu_->add(arrays_.ema_job(unit, chunk, weights), Stream::update);
     });
   }
 
@@ -117,6 +116,19 @@ class OffloadedState final : public ResidentState {
     std::byte* data = nullptr;
     Event sent;
   };
+
+  /// `produce` writes the weights of each chunk of `shard`, and they go to `target` on the device.
+  template <class Produce>
+  void send_to_device(Extent shard, std::byte* target, const Produce& produce) {
+    shard.in_chunks(chunk_, [&](Extent chunk) {
+      const Outbox& outbox = outboxes_[turn_++ % outboxes_.size()];
+      runtime_.backend().synchronize(outbox.sent);
+      produce(chunk, outbox.data);
+      runtime_.backend().copy(target + runtime_.bytes(chunk.begin - shard.begin), outbox.data,
+                              runtime_.bytes(chunk.size()), Stream::update);
+      runtime_.backend().record(outbox.sent, Stream::update);
+    });
+  }
 
   void copy_floats(float* target, const float* source, std::int64_t count) {
     runtime_.backend().copy(target, source, count * size_of(DType::fp32), Stream::transfer);

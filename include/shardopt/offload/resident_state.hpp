@@ -9,11 +9,6 @@
 
 namespace shardopt::detail {
 
-struct Update {
-  UpdateKernel kernel;
-  float gradient_scale = 1;
-};
-
 /// State that the device's kernels can reach, and work on in place.
 class ResidentState : public GradientSink {
  public:
@@ -58,13 +53,19 @@ class ResidentState : public GradientSink {
 
   /// The unit's new weights are in `target` once Stream::update gets to this point.
   virtual void update(std::size_t unit, const Update& update, WeightTarget target) {
-    runtime_.backend().update(update.kernel,
-                              arrays_.update_job(unit, runtime_.updated_part(unit),
-                                                 update.gradient_scale, target.data, Space::device),
-                              Stream::update);
+    runtime_.backend().update(
+        update.kernel,
+        arrays_.update_job(unit, runtime_.updated_part(unit), update, target.data, Space::device),
+        Stream::update);
   }
 
   void end_updates() { runtime_.backend().record(updated_, Stream::update); }
+
+  /// This rank's shard of the EMA is in `target`, on the device and in the compute type, once
+  /// Stream::update gets to this point.
+  virtual void round_ema(std::size_t unit, std::byte* target) {
+    runtime_.backend().add(arrays_.ema_job(unit, arrays_.own_shard(unit), target), Stream::update);
+  }
 
  protected:
   Runtime& runtime_;

@@ -18,6 +18,7 @@ concept PrecisionPolicy = requires(typename P::Scaler scaler, bool overflow) {
   { P::name } -> std::convertible_to<std::string_view>;
   { scaler.scale() } -> std::same_as<double>;
   { scaler.update(overflow) } -> std::same_as<bool>;
+  { scaler.state() } -> std::same_as<detail::LossScaleState*>;
 };
 
 struct Fp32 {

@@ -7,6 +7,7 @@
 
 #include "shardopt/detail/kernels/exact_float.hpp"
 #include "shardopt/detail/kernels/jobs.hpp"
+#include "shardopt/detail/kernels/moment_code.hpp"
 #include "shardopt/detail/portability.hpp"
 #include "shardopt/options.hpp"
 
@@ -27,7 +28,8 @@ struct ParamStep {
 /// - `name` identifies it, and `moments` names its fp32 values per element (up to 4, from 0).
 /// - `coefficients()` runs on the host, once per step and parameter.
 /// - `update()` runs per element. Its number type stands for a float or a SIMD vector, and has
-///   `+ - * /`, `sqrt` and an explicit constructor from float.
+///   `+ - * /`, `sqrt`, `abs`, `min`, `max`, `copysign` and an explicit constructor from float.
+/// - `codings`, if it is there, has a Coding per moment, and stores them all in 8 bits.
 template <class R>
 concept RulePolicy =
     std::is_trivially_copyable_v<typename R::Coefficients> &&

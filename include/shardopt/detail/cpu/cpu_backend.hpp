@@ -23,7 +23,7 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(int threads) : workers_(threads) {}
 
-  Allocation allocate(Space /*space*/, std::int64_t bytes) override {
+  static Allocation allocate_untouched(std::int64_t bytes) {
     constexpr std::int64_t huge_page = std::int64_t{2} << 20U;
     const bool huge = bytes >= huge_page;
     const auto aligned_to = static_cast<std::align_val_t>(huge ? huge_page : alignment);
@@ -34,8 +34,13 @@ class CpuBackend final : public Backend {
 #ifdef __linux__
     if (huge) madvise(data, size, MADV_HUGEPAGE);  // A hint: failure only costs speed.
 #endif
+    return owner;
+  }
+
+  Allocation allocate(Space /*space*/, std::int64_t bytes) override {
+    Allocation owner = allocate_untouched(bytes);
     // Touching every page now makes a lack of memory show at set-up, not in mid-run.
-    fill(data, std::byte{0}, bytes, Stream::trainer);
+    fill(owner.get(), std::byte{0}, bytes, Stream::trainer);
     return owner;
   }
 
@@ -47,10 +52,10 @@ class CpuBackend final : public Backend {
 
   void copy(void* target, const void* source, std::int64_t bytes, Stream /*stream*/) override {
     if (bytes == 0) return;
+    const auto kernel = bytes > bytes_in_cache ? host_kernels::copy : portable::copy;
     workers_.run(bytes, bytes_per_batch, [&](Extent part) {
-      std::memcpy(static_cast<std::byte*>(target) + part.begin,
-                  static_cast<const std::byte*>(source) + part.begin,
-                  static_cast<std::size_t>(part.size()));
+      kernel(static_cast<std::byte*>(target) + part.begin,
+             static_cast<const std::byte*>(source) + part.begin, part.size());
     });
   }
 
@@ -84,6 +89,7 @@ class CpuBackend final : public Backend {
   // A batch should take longer than waking a thread, which is tens of microseconds.
   static constexpr std::int64_t tiles_per_batch = 32;
   static constexpr std::int64_t bytes_per_batch = std::int64_t{2} << 20U;
+  static constexpr std::int64_t bytes_in_cache = std::int64_t{4} << 20U;
 
   Workers workers_;
 };

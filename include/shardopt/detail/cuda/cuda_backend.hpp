@@ -110,9 +110,10 @@ class CudaBackend final : public Backend {
     check(launch_reduce(job, nullptr, of(stream)), "launching the reduce-scatter");
   }
 
-  void update(const UpdateKernel& /*kernel*/, const UpdateJob& job, Stream stream) override {
+  void update(const UpdateKernel& kernel, const UpdateJob& job, Stream stream) override {
     const OnDevice current(index_);
-    check(launch_update(job, {}, of(stream)), "launching the update");
+    const auto launch = [&]<class Rule>(Rule) { return launch_update<Rule>(job, {}, of(stream)); };
+    check(kernel.rule == Adam::name ? launch(Adam()) : launch(Adam8bit()), "launching the update");
   }
 
   void reach(const Device& peer) override {
@@ -121,7 +122,7 @@ class CudaBackend final : public Backend {
   }
 
   void require_rule(std::string_view rule) override {
-    if (rule != Adam::name)
+    if (rule != Adam::name && rule != Adam8bit::name)
       fail("the rule {} has no CUDA kernel. Use CpuOffload to run it on the CPU", rule);
   }
 

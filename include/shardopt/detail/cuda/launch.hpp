@@ -6,6 +6,7 @@
 
 #include "shardopt/detail/kernels/jobs.hpp"
 #include "shardopt/rule/adam.hpp"
+#include "shardopt/rule/adam8bit.hpp"
 
 namespace shardopt::detail::gpu {
 
@@ -17,8 +18,9 @@ inline constexpr int max_sources = 256;
 
 [[nodiscard]] cudaError_t launch_add(const AddJob& job, cudaStream_t stream);
 
-/// If the job has no settings, all its tiles use `only`.
-[[nodiscard]] cudaError_t launch_update(const UpdateJob& job, const ParamSetting<Adam>& only,
+/// For Adam and Adam8bit. If the job has no settings, all its tiles use `only`.
+template <class Rule>
+[[nodiscard]] cudaError_t launch_update(const UpdateJob& job, const ParamSetting<Rule>& only,
                                         cudaStream_t stream);
 
 }  // namespace shardopt::detail::gpu

@@ -10,8 +10,8 @@
 
 #include "shardopt/detail/cuda/communicator.hpp"
 #include "shardopt/detail/cuda/cuda_backend.hpp"
-#include "shardopt/detail/transport/allocate_together.hpp"
 #include "shardopt/detail/transport/exchange.hpp"
+#include "shardopt/detail/transport/together.hpp"
 #include "shardopt/detail/transport/transport.hpp"
 
 namespace shardopt::detail::gpu {

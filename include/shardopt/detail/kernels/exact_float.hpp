@@ -43,6 +43,13 @@ class ExactFloat {
     return ExactFloat(static_cast<float>(opaque(std::sqrt(opaque(static_cast<double>(a.value_))))));
   }
 
+  friend ExactFloat abs(ExactFloat a) { return ExactFloat(std::abs(a.value_)); }
+  friend ExactFloat min(ExactFloat a, ExactFloat b) { return b.value_ < a.value_ ? b : a; }
+  friend ExactFloat max(ExactFloat a, ExactFloat b) { return a.value_ < b.value_ ? b : a; }
+  friend ExactFloat copysign(ExactFloat magnitude, ExactFloat sign) {
+    return ExactFloat(std::copysign(magnitude.value_, sign.value_));
+  }
+
  private:
   float value_ = 0;
 };

@@ -11,6 +11,10 @@
 
 namespace shardopt::detail {
 
+/// Tensors start, and shards end, on multiples of this many elements. Loads are then aligned, and
+/// blocks counted from a tensor's start are never split between ranks.
+inline constexpr std::int32_t block_elements = 256;
+
 inline constexpr std::int32_t tile_elements = 8192;
 
 /// The shape of a tile's sum of squares, on which the norm's bits depend. Element i is added to
@@ -91,24 +95,39 @@ struct ReduceJob {
 template <class Rule>
 struct ParamSetting {
   typename Rule::Coefficients coefficients;
-  /// False if no rank had a gradient for it. Its state then stays. The CPU still redoes the cast,
-  /// since its weights may be going to a staging buffer.
+  /// False if no rank had a gradient for it. Only its average then moves. The CPU still redoes the
+  /// cast, since its weights may be going to a staging buffer.
   bool active;
 };
 
-/// Fused update: scales the gradient, applies the rule, and casts the master to the compute type.
+/// Fused update: scales the gradient, applies the rule, averages the master, and casts it.
 struct UpdateJob {
   TileList tiles;
   const float* gradient = nullptr;
   /// Averages, unscales and clips.
   float gradient_scale = 1;
   float* master = nullptr;
-  float* moments[max_moments] = {};  // NOLINT(*-avoid-c-arrays): indexed in GPU code
+  /// Floats, or Codes if the rule has codings.
+  void* moments[max_moments] = {};  // NOLINT(*-avoid-c-arrays): indexed in GPU code
   void* weights = nullptr;
   DType weight_type = DType::fp32;
   /// A ParamSetting<Rule> per parameter.
   const void* settings = nullptr;
+  /// For coded moments, a value per block.
+  float* peaks[max_moments] = {};  // NOLINT(*-avoid-c-arrays)
+  /// Null for none. It moves by `ema_rate` of its distance to the new master weight.
+  float* ema = nullptr;
+  float ema_rate = 0;
 };
+
+template <class Number>
+SHARDOPT_KERNEL_INLINE Number averaged(const Number& ema, const Number& weight, float rate) {
+  return ema - Number(rate) * (ema - weight);
+}
+
+/// Whether a rule's moments are stored as Codes.
+template <class Rule>
+concept CodedRule = requires { Rule::codings; };
 
 /// A rule's update. A GPU finds its own kernel by the rule's name.
 struct UpdateKernel {
@@ -116,7 +135,7 @@ struct UpdateKernel {
   void (*on_host)(const UpdateJob& job, Extent tiles) = nullptr;
 };
 
-/// target = [target +] source, added in fp32. The types are equal, or the target is fp32.
+/// target = [target +] source, added in fp32. The types are equal, or one is fp32.
 struct AddJob {
   void* target = nullptr;
   DType target_type = DType::fp32;
@@ -125,5 +144,15 @@ struct AddJob {
   std::int64_t elements = 0;
   bool accumulate = false;
 };
+
+/// Calls `visitor` with a zero of the job's target type, and one of its source type.
+template <class Visitor>
+decltype(auto) with_types_of(const AddJob& job, const Visitor& visitor) {
+  const bool narrows = job.source_type == DType::fp32;
+  return with_element_type(narrows ? job.target_type : job.source_type, [&]<class T>(T) {
+    if (narrows) return visitor(T{}, float{});
+    return job.target_type == DType::fp32 ? visitor(float{}, T{}) : visitor(T{}, T{});
+  });
+}
 
 }  // namespace shardopt::detail

@@ -4,12 +4,15 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "shardopt/detail/extent.hpp"
 #include "shardopt/detail/kernels/exact_float.hpp"
 #include "shardopt/detail/kernels/jobs.hpp"
+#include "shardopt/detail/kernels/moment_code.hpp"
 #include "shardopt/detail/require.hpp"
 #include "shardopt/numbers.hpp"
 
@@ -89,27 +92,64 @@ inline void reduce(const ReduceJob& job, Extent tiles) {
   });
 }
 
-template <class Rule, Element T>
-void update_rest(const UpdateJob& job, const Tile& tile, std::int32_t from,
-                 const typename Rule::Coefficients& coefficients) {
-  for (std::int64_t i = tile.offset + from; i < tile.offset + tile.count; ++i) {
-    std::array<ExactFloat, Rule::moments.size()> moments;
-    for (std::size_t k = 0; k < moments.size(); ++k) moments[k] = ExactFloat(job.moments[k][i]);
-    ExactFloat weight(job.master[i]);
-    const ExactFloat gradient = ExactFloat(job.gradient[i]) * ExactFloat(job.gradient_scale);
-    Rule::update(coefficients, gradient, weight, moments.data());
-    for (std::size_t k = 0; k < moments.size(); ++k) {
-      job.moments[k][i] = static_cast<float>(moments[k]);
-    }
-    job.master[i] = static_cast<float>(weight);
-    static_cast<T*>(job.weights)[i] = T(static_cast<float>(weight));
-  }
+inline ExactFloat load_code(const void* codes, std::int64_t index) {
+  return ExactFloat(
+      std::bit_cast<float>(Code::base_bits | static_cast<const Code*>(codes)[index].byte));
 }
 
+/// Passes a master weight on to its average and its compute-type copy.
 template <Element T>
-void cast_rest(const UpdateJob& job, const Tile& tile, std::int32_t from) {
-  for (std::int64_t i = tile.offset + from; i < tile.offset + tile.count; ++i) {
-    static_cast<T*>(job.weights)[i] = T(job.master[i]);
+void hand_on(const UpdateJob& job, std::int64_t i) {
+  if (job.ema != nullptr) {
+    job.ema[i] = static_cast<float>(
+        averaged(ExactFloat(job.ema[i]), ExactFloat(job.master[i]), job.ema_rate));
+  }
+  static_cast<T*>(job.weights)[i] = T(job.master[i]);
+}
+
+/// Updates the block that starts at `block.begin`. It is short at the end of a tensor.
+template <class Rule, Element T>
+void update_block(const UpdateJob& job, Extent block,
+                  const typename Rule::Coefficients& coefficients) {
+  constexpr std::size_t count = Rule::moments.size();
+  std::array<std::array<ExactFloat, count>, block_elements> fresh;
+  const auto moments_at = [&](std::int64_t i) {
+    return fresh[static_cast<std::size_t>(i - block.begin)].data();
+  };
+  for (std::int64_t i = block.begin; i < block.end; ++i) {
+    for (std::size_t k = 0; k < count; ++k) {
+      if constexpr (CodedRule<Rule>) {
+        moments_at(i)[k] = decode(Rule::codings[k], load_code(job.moments[k], i),
+                                  ExactFloat(job.peaks[k][i / block_elements]));
+      } else {
+        moments_at(i)[k] = load<float>(job.moments[k], i);
+      }
+    }
+    ExactFloat weight(job.master[i]);
+    const ExactFloat gradient = ExactFloat(job.gradient[i]) * ExactFloat(job.gradient_scale);
+    Rule::update(coefficients, gradient, weight, moments_at(i));
+    job.master[i] = static_cast<float>(weight);
+    hand_on<T>(job, i);
+  }
+
+  for (std::size_t k = 0; k < count; ++k) {
+    if constexpr (CodedRule<Rule>) {
+      ExactFloat peak;
+      for (std::int64_t i = block.begin; i < block.end; ++i)
+        peak = max(peak, abs(moments_at(i)[k]));
+      peak = stored_peak(peak);
+      job.peaks[k][block.begin / block_elements] = static_cast<float>(peak);
+      const ExactFloat inverse = inverse_of_peak(peak);
+      for (std::int64_t i = block.begin; i < block.end; ++i) {
+        const auto code = static_cast<float>(encode(Rule::codings[k], moments_at(i)[k], inverse));
+        static_cast<Code*>(job.moments[k])[i] = {
+            static_cast<std::uint8_t>(std::bit_cast<std::uint32_t>(code))};
+      }
+    } else {
+      for (std::int64_t i = block.begin; i < block.end; ++i) {
+        static_cast<float*>(job.moments[k])[i] = static_cast<float>(moments_at(i)[k]);
+      }
+    }
   }
 }
 
@@ -118,11 +158,14 @@ void update(const UpdateJob& job, Extent tiles) {
   with_element_type(job.weight_type, [&]<class T>(T) {
     for (std::int64_t index = tiles.begin; index < tiles.end; ++index) {
       const Tile tile = job.tiles[index];
+      const Extent elements{tile.offset, tile.offset + tile.count};
       const auto& setting = static_cast<const ParamSetting<Rule>*>(job.settings)[tile.param];
       if (setting.active) {
-        update_rest<Rule, T>(job, tile, 0, setting.coefficients);
+        elements.in_chunks(block_elements, [&](Extent block) {
+          update_block<Rule, T>(job, block, setting.coefficients);
+        });
       } else {
-        cast_rest<T>(job, tile, 0);
+        for (std::int64_t i = elements.begin; i < elements.end; ++i) hand_on<T>(job, i);
       }
     }
   });
@@ -138,9 +181,13 @@ void add_as(const AddJob& job, Extent elements) {
 }
 
 inline void add(const AddJob& job, Extent elements) {
-  with_element_type(job.source_type, [&]<class T>(T) {
-    job.target_type == DType::fp32 ? add_as<float, T>(job, elements) : add_as<T, T>(job, elements);
+  with_types_of(job, [&]<class Target, class Source>(Target, Source) {
+    add_as<Target, Source>(job, elements);
   });
+}
+
+inline void copy(std::byte* target, const std::byte* source, std::int64_t bytes) {
+  std::memcpy(target, source, static_cast<std::size_t>(bytes));
 }
 
 }  // namespace shardopt::detail::portable

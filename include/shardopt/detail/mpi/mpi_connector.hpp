@@ -18,7 +18,7 @@
 #include "shardopt/detail/mpi/mpi_transport.hpp"
 #include "shardopt/detail/mpi/neighbourhood.hpp"
 #include "shardopt/detail/mpi/shared_window.hpp"
-#include "shardopt/detail/transport/allocate_together.hpp"
+#include "shardopt/detail/transport/together.hpp"
 
 namespace shardopt::detail::mpi {
 

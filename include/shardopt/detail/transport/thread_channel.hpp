@@ -12,10 +12,10 @@
 #include <vector>
 
 #include "shardopt/detail/cpu/cores.hpp"
-#include "shardopt/detail/transport/allocate_together.hpp"
 #include "shardopt/detail/transport/channel.hpp"
 #include "shardopt/detail/transport/direct_transport.hpp"
 #include "shardopt/detail/transport/thread_hub.hpp"
+#include "shardopt/detail/transport/together.hpp"
 
 namespace shardopt::detail {
 

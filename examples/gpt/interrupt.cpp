@@ -1,0 +1,22 @@
+#include "interrupt.hpp"
+
+#include <atomic>
+#include <csignal>
+
+namespace gpt {
+namespace {
+
+std::atomic<int> noted = 0;
+
+}  // namespace
+
+void catch_interrupts() {
+  struct sigaction action{};
+  action.sa_handler = [](int signal) { noted = signal; };
+  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
+  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
+}
+
+int interrupt() { return noted; }
+
+}  // namespace gpt

@@ -1,0 +1,45 @@
+#pragma once
+
+// Inlined, so that there is no library to link.
+#ifndef XXH_INLINE_ALL
+#define XXH_INLINE_ALL
+#endif
+#include <xxhash.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "shardopt/detail/formatted.hpp"
+
+namespace shardopt::detail::checkpoint {
+
+/// Files are checksummed, read and written in chunks of this size, which stays in a core's cache.
+inline constexpr std::int64_t chunk_bytes = std::int64_t{1} << 20U;
+
+inline constexpr std::size_t checksum_digits = 16;
+
+inline std::uint64_t hash(std::span<const std::byte> bytes, std::uint64_t seed = 0) {
+  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
+}
+
+inline std::string checksum(std::span<const std::byte> bytes) {
+  return formatted("{:016x}", hash(bytes));
+}
+inline std::string checksum(std::string_view text) {
+  return checksum(std::as_bytes(std::span(text)));
+}
+
+/// What a manifest knows of one rank's file.
+struct FileRecord {
+  std::string name;
+  std::int64_t bytes = 0;
+  /// Of each chunk, end to end.
+  std::string checksums{};
+  /// The size of the trainer's own state in it.
+  std::int64_t state_bytes = 0;
+};
+
+}  // namespace shardopt::detail::checkpoint

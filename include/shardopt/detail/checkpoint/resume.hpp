@@ -1,0 +1,196 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shardopt/checkpoint_options.hpp"
+#include "shardopt/detail/checkpoint/collective.hpp"
+#include "shardopt/detail/checkpoint/model_match.hpp"
+#include "shardopt/detail/checkpoint/reader.hpp"
+#include "shardopt/detail/checkpoint/run_folder.hpp"
+
+namespace shardopt::detail::checkpoint {
+
+/// One rank's share of loading a checkpoint. Nothing changes before `load`.
+class Restorer {
+ public:
+  /// Throws FileError if the checkpoint does not fit.
+  Restorer(const NamedState& state, const Path& folder, Manifest manifest)
+      : state_(state),
+        manifest_(std::move(manifest)),
+        saved_(match(list_params(state.runtime.model()), manifest_,
+                     formatted("'{}' is a checkpoint of another model", folder.string()))),
+        reader_(folder, manifest_),
+        porter_(state.runtime.backend()),
+        states_(manifest_.files.size()) {
+    require_same_rule(folder);
+    for (std::size_t param = 0; param < saved_.size(); ++param) want(param);
+    for (std::size_t file = 0; file < states_.size(); ++file) {
+      if (reader_of(file) == state.runtime.rank()) reader_.want_state(file, states_[file]);
+    }
+  }
+  Restorer(const Restorer&) = delete;
+  Restorer& operator=(const Restorer&) = delete;
+
+  void verify() const { reader_.verify(); }
+
+  /// Collective.
+  Resumed load(const Call& call) {
+    Resumed resumed{.step = manifest_.step};
+    state_.runtime.channel().failing_together([&] {
+      reader_.load();
+      for (std::size_t param = 0; param < saved_.size(); ++param) {
+        if (saved_[param]->frozen && is_trained(param)) start_training(param);
+      }
+    });
+    publish_weights(state_, call);
+    for (std::size_t param = 0; param < saved_.size(); ++param) {
+      saved_[param]->is_left_out() ? resumed.left_out.push_back(saved_[param]->name)
+                                   : state_.desk.mark_set(param);
+    }
+    restore_counts();
+    for (std::size_t file = 0; file < states_.size(); ++file) {
+      if (manifest_.files[file].state_bytes == 0) continue;
+      states_[file] =
+          broadcast_text(state_.runtime.channel(), call, std::move(states_[file]), reader_of(file));
+    }
+    resumed.state = std::move(states_);
+    return resumed;
+  }
+
+ private:
+  [[nodiscard]] int reader_of(std::size_t file) const {
+    return static_cast<int>(file) % state_.runtime.ranks();
+  }
+  [[nodiscard]] bool is_trained(std::size_t param) const {
+    return !state_.runtime.layout().params[param].frozen;
+  }
+  static bool is_moment(const StateSlot& slot) {
+    return slot.name != master_slot && slot.name != ema_slot;
+  }
+
+  void require_same_rule(const Path& folder) const {
+    const std::string_view rule = state_.runtime.blueprint().policies.rule;
+    const auto is_saved = [&](const StateSlot& slot) {
+      return !is_moment(slot) || manifest_.has_slot(slot);
+    };
+    if (manifest_.rule == rule && std::ranges::all_of(state_.arrays.slots(), is_saved)) return;
+    fail<FileError>(
+        "'{}' has the moments of the rule {}, not those of this optimizer's {}. To take only its "
+        "weights, use shardopt export and load_weights",
+        folder.string(), shortened(manifest_.rule), rule);
+  }
+
+  void want(std::size_t param) {
+    const SavedParam& saved = *saved_[param];
+    const Held target = state_.tensors.best_copy(param, false);
+    const bool has_own_ema = is_trained(param) && !saved.frozen && manifest_.has_ema();
+    reader_.want_weight(saved, false, target.elements, [=, this](const Values& values) {
+      state_.tensors.assign(porter_, param, values, !has_own_ema);
+    });
+    if (!is_trained(param) || saved.frozen) return;
+    for (std::size_t index = 0; index < state_.arrays.slots().size(); ++index) {
+      const StateSlot& slot = state_.arrays.slots()[index];
+      if (slot.name == master_slot || !manifest_.has_slot(slot)) continue;
+      reader_.want(
+          saved, slot, target.elements,
+          [=, this, span = slot.span](std::int64_t first, std::span<const std::byte> bytes) {
+            porter_.copy(state_.arrays.address(index, param, first * span), bytes.data(),
+                         std::ssize(bytes));
+          });
+    }
+  }
+
+  void start_training(std::size_t param) const {
+    const Extent elements = state_.arrays.held_elements(param);
+    for (std::size_t index = 0; index < state_.arrays.slots().size() && !elements.empty();
+         ++index) {
+      const StateSlot& slot = state_.arrays.slots()[index];
+      if (is_moment(slot))
+        porter_.zero(state_.arrays.address(index, param, elements.begin),
+                     slot.bytes(elements.size()));
+    }
+  }
+
+  void restore_counts() const {
+    StepTally& tally = state_.tally;
+    tally.applied = manifest_.step;
+    tally.skips = manifest_.skips;
+    tally.averaged = state_.runtime.blueprint().has_ema() ? manifest_.ema_steps : 0;
+    for (std::size_t param = 0; param < saved_.size(); ++param)
+      tally.by_param[param] = is_trained(param) ? saved_[param]->steps : 0;
+    if (state_.loss_scale == nullptr) return;
+    const LossScaleOptions& options = state_.runtime.options().loss_scale;
+    LossScaleState& scale = *state_.loss_scale;
+    scale = manifest_.loss_scale.value_or(LossScaleState{options.initial, options.hysteresis});
+    scale.scale = std::max(scale.scale, options.minimum);
+    scale.overflows_left = std::min(scale.overflows_left, options.hysteresis);
+  }
+
+  const NamedState& state_;
+  Manifest manifest_;
+  /// By parameter of the model.
+  std::vector<const SavedParam*> saved_;
+  Reader reader_;
+  Porter porter_;
+  std::vector<std::string> states_;
+};
+
+/// Collective. Runs `check`, and adds to its error on any rank how to resume from an older step.
+template <class Check>
+void check_together(Channel& channel, const Call& call, const Path& folder, const Check& check) {
+  const auto failure = try_together<FileError>(channel, call, check);
+  if (!failure) return;
+  together<FileError>(channel, call, [&] {
+    if (channel.rank() != 0) return;
+    const std::vector<std::int64_t> older = older_steps(folder);
+    fail<FileError>(
+        "{}\nNothing was loaded. To resume from an older checkpoint, pass its number as .step, or "
+        "move '{}' away. Older steps: {}",
+        failure->message, folder.string(), list_steps(older));
+  });
+}
+
+inline std::optional<Resumed> resume(const NamedState& state, const Path& dir,
+                                     const ResumeOptions& options) {
+  Channel& channel = state.runtime.channel();
+  const Call call =
+      begin_call(state, "resume", dir, options.step ? formatted(", step {}", *options.step) : "");
+  finish_background(state, call);
+  require_no_gradients(state, call, "resume");
+
+  // Rank 0 chooses, so that all take the same checkpoint whatever their view of the folder.
+  const bool leads = channel.rank() == 0;
+  Path folder;
+  together<FileError>(channel, call, [&] {
+    if (leads) folder = find_checkpoint(dir, options.step);
+  });
+  folder = broadcast_text(channel, call, folder.string(), 0);
+  if (folder.empty()) return std::nullopt;
+
+  std::string text;
+  check_together(channel, call, folder, [&] {
+    if (leads) text = read_whole_file(folder / manifest_name, max_manifest_bytes);
+  });
+  text = broadcast_text(channel, call, std::move(text), 0);
+  std::optional<Restorer> restorer;
+  check_together(channel, call, folder, [&] {
+    Manifest manifest =
+        parsing(folder / manifest_name, [&] { return parse_manifest(std::exchange(text, {})); });
+    for (std::size_t file = 0; leads && file < manifest.files.size(); ++file) {
+      require_size(File::open(folder / manifest.files[file].name), manifest.files[file]);
+    }
+    restorer.emplace(state, folder, std::move(manifest)).verify();
+  });
+  Resumed resumed = restorer->load(call);
+  resumed.folder = folder;
+  return resumed;
+}
+
+}  // namespace shardopt::detail::checkpoint

@@ -1,0 +1,153 @@
+#pragma once
+
+// The keys of DeepSpeed 0.19.6 that give no setting of their own: inert, retired or refused.
+
+#include <array>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "shardopt/detail/config/key_book.hpp"
+
+namespace shardopt::detail::config {
+
+/// They tune or watch DeepSpeed's own machinery, or ask for less precision than shardopt keeps.
+inline constexpr auto inert_deepspeed_keys =
+    std::to_array<std::string_view>({"activation_checkpointing",
+                                     "aio",
+                                     "amp",
+                                     "autotuning",
+                                     "checkpoint",
+                                     "comet",
+                                     "comms_config",
+                                     "comms_logger",
+                                     "communication_data_type",
+                                     "compile",
+                                     "csv_monitor",
+                                     "data_efficiency",
+                                     "data_types",
+                                     "dataloader_drop_last",
+                                     "disable_allgather",
+                                     "dump_state",
+                                     "elasticity",
+                                     "flops_profiler",
+                                     "gradient_predivide_factor",
+                                     "hybrid_engine",
+                                     "memory_breakdown",
+                                     "monitor_config",
+                                     "pipeline",
+                                     "prescale_gradients",
+                                     "sparse_gradients",
+                                     "steps_per_print",
+                                     "tensor_parallel",
+                                     "tensorboard",
+                                     "torch_autocast",
+                                     "wall_clock_breakdown",
+                                     "wandb",
+                                     "zero_allow_untested_optimizer",
+                                     "zero_force_ds_cpu_optimizer",
+                                     "optimizer.legacy_fusion",
+                                     "fp16.auto_cast",
+                                     "fp16.fp16_master_weights_and_grads",
+                                     "bf16.bf16_master_weights_and_grads",
+                                     "bf16.bf16_optimizer_states",
+                                     "bf16.check_grad_overflow",
+                                     "bf16.immediate_grad_update",
+                                     "scheduler.params.last_batch_iteration",
+                                     "scheduler.params.total_num_steps",
+                                     "scheduler.params.warmup_min_lr",
+                                     "scheduler.params.warmup_max_lr",
+                                     "scheduler.params.warmup_min_ratio",
+                                     "scheduler.params.cos_min_ratio",
+                                     "zero_optimization.allgather_bucket_size",
+                                     "zero_optimization.allgather_partitions",
+                                     "zero_optimization.contiguous_gradients",
+                                     "zero_optimization.cpu_offload_use_pin_memory",
+                                     "zero_optimization.elastic_checkpoint",
+                                     "zero_optimization.ignore_unused_parameters",
+                                     "zero_optimization.load_from_fp32_weights",
+                                     "zero_optimization.memory_efficient_linear",
+                                     "zero_optimization.mics_shard_size",
+                                     "zero_optimization.overlap_comm",
+                                     "zero_optimization.reduce_bucket_size",
+                                     "zero_optimization.reduce_scatter",
+                                     "zero_optimization.round_robin_gradients",
+                                     "zero_optimization.sub_group_size",
+                                     "zero_optimization.use_multi_rank_bucket_allreduce",
+                                     "zero_optimization.stage3_gather_16bit_weights_on_model_save",
+                                     "zero_optimization.stage3_gather_fp16_weights_on_model_save",
+                                     "zero_optimization.stage3_max_live_parameters",
+                                     "zero_optimization.stage3_max_reuse_distance",
+                                     "zero_optimization.stage3_param_persistence_threshold",
+                                     "zero_optimization.stage3_prefetch_bucket_size",
+                                     "zero_optimization.zenflow",
+                                     "zero_optimization.zero_hpz_partition_size",
+                                     "zero_optimization.zero_quantized_gradients",
+                                     "zero_optimization.zero_quantized_weights",
+                                     "zero_optimization.offload_optimizer.buffer_count",
+                                     "zero_optimization.offload_optimizer.fast_init",
+                                     "zero_optimization.offload_optimizer.nvme_path",
+                                     "zero_optimization.offload_optimizer.pin_memory",
+                                     "zero_optimization.offload_optimizer.pipeline_read",
+                                     "zero_optimization.offload_optimizer.pipeline_write",
+                                     "zero_optimization.offload_optimizer.ratio",
+                                     "zero_optimization.offload_param.buffer_count",
+                                     "zero_optimization.offload_param.buffer_size",
+                                     "zero_optimization.offload_param.max_in_cpu",
+                                     "zero_optimization.offload_param.nvme_path",
+                                     "zero_optimization.offload_param.pin_memory"});
+
+inline constexpr std::string_view stage_key = "zero_optimization.stage";
+inline constexpr std::string_view state_offload_key = "zero_optimization.offload_optimizer.device";
+inline constexpr std::string_view weight_offload_key = "zero_optimization.offload_param.device";
+
+inline void rename_retired_keys(KeyBook& keys, std::vector<std::string>& notes) {
+  const auto note = [&](const std::string& source, std::string_view key) {
+    if (!source.empty())
+      notes.push_back(formatted("{} is a retired form, and was read as {}", source, key));
+  };
+  note(keys.rename("bfloat16", "bf16", true), "a key of bf16");
+  note(keys.rename("optimizer.params.max_grad_norm", "gradient_clipping"), "gradient_clipping");
+  // These were flags, and what they became has a value for each.
+  const auto replace_flag = [&](std::string_view old, std::string_view key, const char* on,
+                                const char* off) {
+    for (const Entry& entry : keys.all(old)) {
+      keys.add({std::string(key), as_flag(entry) ? on : off, entry.source});
+      note(entry.source, key);
+    }
+  };
+  replace_flag("zero_optimization", stage_key, "1", "0");
+  replace_flag("zero_optimization.cpu_offload", state_offload_key, "cpu", "none");
+  replace_flag("zero_optimization.cpu_offload_param", weight_offload_key, "cpu", "none");
+
+  constexpr std::string_view optional_prefix = "zero_optimization.stage3_";
+  for (const std::string_view key : inert_deepspeed_keys) {
+    if (key.starts_with(optional_prefix))
+      keys.rename(formatted("zero_optimization.{}", key.substr(optional_prefix.size())), key);
+  }
+}
+
+/// Ignoring one of these would train something else than the file asks for.
+inline void refuse_unsupported(KeyBook& keys) {
+  constexpr std::string_view no_autocast =
+      "but shardopt has no autocast. Enable fp16 or bf16 instead";
+  for (const auto& [key, reason] :
+       {std::pair<std::string_view, std::string_view>("amp.enabled", no_autocast),
+        {"torch_autocast.enabled", no_autocast},
+        {"optimizer.params.amsgrad", "but shardopt has no AMSGrad. Remove the key"}}) {
+    for (const Entry& entry : keys.all(key)) {
+      if (!is_auto(entry) && as_flag(entry)) refuse(entry, reason);
+    }
+  }
+  for (const Entry& entry : keys.all("tensor_parallel.autotp_size")) {
+    if (as_number(entry) > 1)
+      refuse(entry, "but shardopt has no tensor parallelism. Remove the section");
+  }
+  for (const Entry& entry : keys.all("gradient_allreduce_op")) {
+    one_of<bool>(entry, {{"mean", true}},
+                 "but shardopt averages. Remove the key, and pass step a weight of 1 / ranks");
+  }
+}
+
+}  // namespace shardopt::detail::config

@@ -1,0 +1,114 @@
+#include "support/checkpoints.hpp"
+
+namespace test {
+namespace {
+
+void take_step(AnyOptimizer& opt) {
+  opt.contribute(opt.model().params().front(), 1);
+  opt.step();
+}
+
+TEST_CASE("resume takes the newest step, or the one asked for, and nothing from an empty run") {
+  const TwoUnits m;
+  const ScratchFolder scratch;
+  const fs::path run = scratch / "new/run";
+  train({}, m.model, [&](AnyOptimizer& opt, so::Group& group) {
+    CHECK_FALSE(resume(opt, run));
+    CHECK_FALSE(resume(opt, scratch));
+    opt.set_all(1);
+    for (int step = 0; step < 3; ++step) take_step(opt), save(opt, run);
+    if (group.rank() == 0) fs::create_directory(run / "step-9-notes");
+    CHECK(resume(opt, run, {.step = 1})->step == 1);
+    CHECK(resume(opt, run / "step-000002/")->step == 2);
+    CHECK(resume(opt, run)->folder == run / "step-000003");
+    check_error<so::FileError>([&] { resume(opt, run, {.step = 7}); }, {"step 7", "1, 2, 3"});
+  });
+}
+
+TEST_CASE("keep removes older steps only, and nothing of the user's") {
+  const TwoUnits m;
+  for (const bool background : {false, true}) {
+    const ScratchFolder run;
+    write_file(run / "notes.txt", "mine");
+    train({}, m.model, [&](AnyOptimizer& opt, so::Group&) {
+      opt.set_all(1);
+      for (int step = 0; step < 5; ++step)
+        take_step(opt), save(opt, run, {.keep = 3, .background = background});
+      resume(opt, run, {.step = 4});
+      CHECK(list_folder(run) == "notes.txt step-000003 step-000004 step-000005");
+      save(opt, run, {.keep = 1, .background = background});
+    });
+    CHECK(list_folder(run) == "notes.txt step-000004 step-000005");
+  }
+}
+
+TEST_CASE("saving a step again replaces it, also from another world size") {
+  const TwoUnits m;
+  const ScratchFolder run;
+  for (const int ranks : {3, 1, 2}) {
+    train({ranks}, m.model, [&](AnyOptimizer& opt, so::Group&) {
+      opt.set_all(static_cast<float>(ranks));
+      save(opt, run);
+      opt.set_all(0);
+      resume(opt, run);
+      CHECK(opt.weight(m.b) == TwoUnits::all(static_cast<float>(ranks)));
+    });
+  }
+  CHECK(list_folder(run / "step-000000") ==
+        "manifest.json rank-00000.safetensors rank-00001.safetensors");
+
+  TwoUnits other;
+  other.model.add_param(other.first, "c", {1});
+  train({}, other.model, [&](AnyOptimizer& opt, so::Group&) {
+    opt.set_all(1);
+    check_error<so::FileError>([&] { save(opt, run); }, {"another model", "folder of its own"});
+  });
+}
+
+TEST_CASE("a save that cannot be right is refused on all ranks, and training goes on") {
+  const TwoUnits m;
+  const ScratchFolder run;
+  write_file(run / "file", "");
+  train({}, m.model, [&](AnyOptimizer& opt, so::Group& group) {
+    check_error([&] { save(opt, run); }, {"'a' was never set"});
+    opt.set_all(1);
+    check_error([&] { save(opt, run, {.keep = 0}); }, {"keep is 0"});
+    check_error([&] { save(opt, ""); }, {"path is empty"});
+    check_error<so::FileError>([&] { save(opt, run / "file/run"); }, {"cannot create", "/file"});
+    const auto lease = opt.forward(m.first);
+    check_error([&] { save(opt, run); }, {"lease on 'first'"});
+    lease->end();
+    if (group.rank() == 1) opt.contribute(m.a, 1);
+    check_error([&] { save(opt, run); }, {"rank 1 has gradients"});
+    check_error([&] { resume(opt, run); }, {"rank 1 has gradients"});
+    CHECK(opt.step().applied);
+  });
+  CHECK(list_folder(run) == "file");
+}
+
+TEST_CASE(
+    "a save on rank 0 alone, or into different folders, is an error that harms no checkpoint") {
+  const TwoUnits m;
+  const ScratchFolder run;
+  const auto check_fails = [&](const auto& on_rank_1,
+                               std::initializer_list<std::string_view> parts) {
+    const auto body = [&](AnyOptimizer& opt, so::Group& group) {
+      opt.set_all(1);
+      save(opt, run);
+      opt.set_all(2);
+      check_error<so::GroupError>(
+          [&] { group.rank() == 0 ? void(save(opt, run)) : on_rank_1(opt); }, parts);
+    };
+    train({}, m.model, body);
+    train({}, m.model, [&](AnyOptimizer& opt, so::Group&) {
+      resume(opt, run);
+      CHECK(opt.weight(m.a) == TwoUnits::all(1));
+    });
+  };
+  check_fails([](AnyOptimizer& opt) { opt.step(); },
+              {"rank 0 called save(", "rank 1 called step()", "All ranks must"});
+  check_fails([&](AnyOptimizer& opt) { save(opt, run / "own"); }, {"rank 0 called save(", "/own)"});
+}
+
+}  // namespace
+}  // namespace test

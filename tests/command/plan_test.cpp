@@ -1,0 +1,88 @@
+#include "command/run.hpp"
+
+namespace test {
+namespace {
+
+constexpr const char* unet = "plan " SHARDOPT_TESTS_DIR "/shapes/sd15-unet.tsv --ranks 6";
+
+TEST_CASE("config shows what was understood, and refuses on standard error") {
+  const ScratchFolder folder;
+  const std::string file = folder / "ds";
+  write_file(
+      file, R"({"train_batch_size": 32, "train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0,
+                       "bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 3, "cpu_offload_param": true}})");
+  const auto open = command_json("config " + file);
+  CHECK(nlohmann::json{open["stage"], open["precision"], open["offload"], open["max_grad_norm"],
+                       open["accumulation_steps"]} ==
+        nlohmann::json{3, "auto", "cpu-all", nullptr, "auto"});
+  CHECK(open["sources"]["stage"] == file + ":2 zero_optimization.stage");
+  CHECK(command_json("config --ranks 4 " + file)["accumulation_steps"] == 4);
+  check_command_fails("config --json --ranks 3 " + file, "ranks = 3");
+  CHECK(command_json(fmt::format("plan {}/fixtures/pretrained --ranks 4 --config {}",
+                                 SHARDOPT_TESTS_DIR, file))["offload"] == "cpu-all");
+}
+
+TEST_CASE("the UNet's bytes are the library's plan, and fall with the stage to near 18 / N") {
+  const so::Model model = read_shapes("sd15-unet");
+  const auto plans = command_json(unet)["plans"];
+  const std::vector<Policies> all = all_policies(so::DType::bf16);
+  REQUIRE(plans.size() == all.size());
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    const so::MemoryPlan planned =
+        plan(all[i], model, {}, 6, {so::DeviceKind::cuda, so::TransportKind::nccl});
+    CHECK(plans[i]["device_bytes"] == planned.device_bytes());
+    CHECK(plans[i]["host_bytes"] == planned.host_bytes());
+    if (i > 0 && i < 4) CHECK(plans[i]["device_bytes"] < plans[i - 1]["device_bytes"]);
+  }
+  const auto parameters = static_cast<double>(model.elements());
+  CHECK(plans[3]["device_bytes"] < 1.25 * 18 / 6 * parameters);
+  // The ZeRO paper: two passes over the weights below stage 3, and three at it.
+  CHECK(plans[2]["wire_bytes"].get<double>() ==
+        doctest::Approx(2 * 2 * parameters * 5 / 6).epsilon(1e-3));
+  CHECK(plans[3]["wire_bytes"].get<double>() ==
+        doctest::Approx(3 * 2 * parameters * 5 / 6).epsilon(1e-3));
+  CHECK(command_json(unet + std::string(" --stage 2 --device cpu"))["device_bytes"] ==
+        plan(all[2], model, {}, 6).device_bytes());
+  CHECK(command(unet).find("activations are not counted") != std::string::npos);
+}
+
+TEST_CASE("--fit names the setting with the least traffic that fits") {
+  const auto chosen = [](const char* size) {
+    const auto answer = command_json(fmt::format("{} --fit '{}'", unet, size));
+    return fmt::format("{} {}", answer["stage"].dump(), answer["offload"].get<std::string>());
+  };
+  CHECK(chosen("11GB") == "2 none");
+  CHECK(chosen("3 GiB") == "2 cpu");
+  CHECK(chosen("1.5gb") == "3 cpu");
+  check_command_fails(unet + std::string(" --fit 10MB"), "nothing fits");
+  check_command_fails(unet + std::string(" --fit much"), "is no size");
+  check_command_fails(unet + std::string(" --stage 2 --offload cpu-all"), "needs stage 3");
+}
+
+TEST_CASE("tables are read as people save them, and grouped by number or by pattern") {
+  const ScratchFolder folder;
+  const auto plan_of = [&](const std::string& table, const char* flags = "") {
+    write_file(folder / "table", table);
+    return fmt::format("plan {}/table --ranks 2 --stage 3 {}", folder.string(), flags);
+  };
+  const std::string clean =
+      "embed.weight\t1000x3\nh.0.a.weight\t20\nh.0.b.weight\t4x5\nh.1.a.weight\t[]\n";
+  const auto expected = command_json(plan_of(clean));
+  CHECK(expected["parameters"] == 3041);
+  CHECK(expected["units"] == 3);
+  CHECK(command_json(plan_of("\xEF\xBB\xBFname;shape\r\n# note\r\n\r\n\"embed.weight\",\"[1000, "
+                             "3]\"\r\nh.0.a.weight: torch.Size([20])\r\n"
+                             "h.0.b.weight; 4 X 5;;\r\nh.1.a.weight ()")) == expected);
+  CHECK(command_json(plan_of(clean, "--unit '^h'"))["units"] == 2);
+  CHECK(command_json(plan_of(clean, "--frozen embed --frozen 'h.0.*b'"))["frozen_parameters"] ==
+        3020);
+  check_command_fails(plan_of(clean, "--frozen vae"), "matches no tensor");
+  check_command_fails(plan_of(clean, "--frozen '*a'"), "no regular expression");
+  check_command_fails(plan_of(clean + "x\t1,024\n"), "line 5");
+  check_command_fails(plan_of(clean + "x\t-4\n"), "line 5");
+  check_command_fails(plan_of(clean + clean), "listed twice");
+  check_command_fails(plan_of(""), "no tensors");
+}
+
+}  // namespace
+}  // namespace test

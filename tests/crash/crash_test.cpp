@@ -1,0 +1,236 @@
+// A program of its own, because it replaces the C library's file calls to count, fail and kill
+// them.
+
+#include <dlfcn.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <mutex>
+
+#include "support/checkpoints.hpp"
+
+namespace {
+
+enum class Fault : std::uint8_t { none, kill, disk_full, one_error };
+
+struct Disk {
+  std::atomic<Fault> fault = Fault::none;
+  /// The calls that succeed before the fault.
+  std::atomic<int> countdown = 0;
+  std::atomic<std::int64_t> bytes_read = 0;
+  std::mutex mutex;
+  std::vector<std::string> log;
+} disk;
+
+std::string path_of(int descriptor) {
+  return std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", descriptor));
+}
+
+/// Logs a call that changes the disk, and makes it unless its turn to fail has come.
+template <class... Arguments>
+ssize_t change(const char* call, const std::string& subject, bool needs_room,
+               Arguments... arguments) {
+  {
+    const std::lock_guard lock(disk.mutex);
+    disk.log.push_back(fmt::format("{} {}", call, subject));
+  }
+  const int left = disk.fault == Fault::none ? 1 : disk.countdown--;
+  if (left <= 0 && disk.fault == Fault::kill) raise(SIGKILL);
+  if ((left <= 0 && disk.fault == Fault::disk_full && needs_room) ||
+      (left == 0 && disk.fault == Fault::one_error)) {
+    errno = disk.fault == Fault::disk_full ? ENOSPC : EIO;
+    return -1;
+  }
+  using Result = std::conditional_t<sizeof...(Arguments) == 4, ssize_t, int>;
+  return reinterpret_cast<Result (*)(Arguments...)>(dlsym(RTLD_NEXT, call))(arguments...);
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+extern "C" {
+/// Writes at most 4 KiB, as a real one may, so that a fault also falls within a file.
+ssize_t pwrite(int file, const void* data, size_t bytes, off_t offset) {
+  return change("pwrite", path_of(file), true, file, data, std::min<size_t>(bytes, 4096), offset);
+}
+int fsync(int file) { return static_cast<int>(change("fsync", path_of(file), true, file)); }
+int rename(const char* from, const char* to) noexcept {
+  return static_cast<int>(change("rename", to, true, from, to));
+}
+int mkdir(const char* path, mode_t mode) noexcept {
+  return static_cast<int>(change("mkdir", path, true, path, mode));
+}
+int remove(const char* path) noexcept {
+  return static_cast<int>(change("remove", path, false, path));
+}
+int unlinkat(int folder, const char* path, int flags) noexcept {
+  return static_cast<int>(change("unlinkat", path, false, folder, path, flags));
+}
+ssize_t pread(int file, void* data, size_t bytes, off_t offset) {
+  disk.bytes_read += static_cast<std::int64_t>(bytes);
+  return pread64(file, data, bytes, offset);
+}
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+namespace test {
+namespace {
+
+/// A run that has a checkpoint of ones, and then saves twos: as the next step, or over the same.
+struct SecondSave {
+  SecondSave(bool is_next_step, bool is_in_background)
+      : next_step(is_next_step), background(is_in_background) {
+    train({3}, m.model, [&](AnyOptimizer& opt, so::Group&) {
+      opt.set_all(1);
+      save(opt, run, {.state = "1"});
+    });
+  }
+
+  /// The number of ranks that got a FileError.
+  [[nodiscard]] int attempt(Fault fault, int countdown) const {
+    std::atomic<int> failures = 0;
+    disk.countdown = countdown;
+    disk.fault = fault;
+    train({2, {3}}, m.model, [&](AnyOptimizer& opt, so::Group&) {
+      opt.set_all(2);
+      if (next_step) opt.step();
+      try {
+        save(opt, run, {.state = "2", .keep = 1, .background = background});
+        wait_for_save(opt);
+      } catch (const so::FileError&) {
+        ++failures;
+      }
+    });
+    disk.fault = Fault::none;
+    return failures;
+  }
+
+  /// Resumes, checks that all is of one save, and says of which.
+  [[nodiscard]] int survivor() const {
+    int which = 0;
+    train({1}, m.model, [&](AnyOptimizer& opt, so::Group&) {
+      which = std::stoi(resume(opt, run).value().state.back());
+      for (const so::ParamId param : m.model.params())
+        CHECK(opt.weight(param) == TwoUnits::all(static_cast<float>(which)));
+    });
+    return which;
+  }
+
+  void check_next_save_tidies() const {
+    CHECK(attempt(Fault::none, 0) == 0);
+    CHECK(list_folder(run) == (next_step ? "step-000001" : "step-000000"));
+    CHECK(std::ranges::count(list_folder(run / list_folder(run)), ' ') == 2);
+  }
+
+  TwoUnits m;
+  ScratchFolder run;
+  bool next_step;
+  bool background;
+};
+
+/// Calls `faulted(save, countdown)` for each countdown, until it says that the fault came too late.
+template <class Faulted>
+void at_every_call(const Faulted& faulted) {
+  for (const bool next_step : {true, false}) {
+    for (const bool background : {false, true}) {
+      int countdown = 0;
+      std::array<int, 3> survivors{};
+      for (;; ++countdown) {
+        INFO("next step ", next_step, ", background ", background, ", call ", countdown);
+        const SecondSave second(next_step, background);
+        if (!faulted(second, countdown)) break;
+        ++survivors.at(static_cast<std::size_t>(second.survivor()));
+        second.check_next_save_tidies();
+      }
+      CHECK(survivors[1] > 15);
+      CHECK(survivors[2] > 0);
+    }
+  }
+}
+
+TEST_CASE("a save that is killed at any write, sync, rename or removal leaves a whole checkpoint") {
+  at_every_call([](const SecondSave& second, int countdown) {
+    const pid_t child = fork();
+    if (child == 0) _exit(second.attempt(Fault::kill, countdown));
+    int status = 0;
+    REQUIRE(waitpid(child, &status, 0) == child);
+    CHECK((status == 0 || WTERMSIG(status) == SIGKILL));
+    return status != 0;
+  });
+}
+
+TEST_CASE("so does a full disk or one failed call, and all ranks hear of it or the save is whole") {
+  for (const Fault fault : {Fault::disk_full, Fault::one_error}) {
+    at_every_call([&](const SecondSave& second, int countdown) {
+      const int failures = second.attempt(fault, countdown);
+      CHECK((failures == 2 || (failures == 0 && second.survivor() == 2)));
+      if (fault == Fault::disk_full && second.survivor() == 1)
+        CHECK(list_folder(second.run) == "step-000000");
+      return disk.countdown < 0;
+    });
+  }
+}
+
+TEST_CASE("a background save that fails unasked still ends the run with its error") {
+  const TwoUnits m;
+  const ScratchFolder run;
+  const auto body = [&](AnyOptimizer& opt, so::Group&) {
+    opt.set_all(1);
+    disk.countdown = 3;
+    disk.fault = Fault::disk_full;
+    save(opt, run, {.background = true});
+  };
+  check_error<so::GroupError>([&] { train({1}, m.model, body); },
+                              {"background save", "No space left", "rank-00000"});
+  disk.fault = Fault::none;
+}
+
+// A killed process loses nothing that it wrote. A power cut does, so the order of the syncs
+// matters.
+TEST_CASE(
+    "files and their folder are synced before the rename, and that before anything is removed") {
+  const SecondSave second(true, false);
+  disk.log.clear();
+  CHECK(second.attempt(Fault::none, 0) == 0);
+  const auto place = [&](const char* call, const std::string& name) {
+    const auto found =
+        std::ranges::find(disk.log, fmt::format("{} {}{}", call, second.run.string(), name));
+    CHECK(found != disk.log.end());
+    return found - disk.log.begin();
+  };
+  const std::string draft = "/.step-000001.partial";
+  for (const char* file :
+       {"/rank-00000.safetensors", "/rank-00001.safetensors", "/manifest.json"}) {
+    CHECK(place("fsync", draft + file) < place("fsync", draft));
+  }
+  CHECK(place("fsync", draft) + 1 == place("rename", "/step-000001"));
+  CHECK(disk.log.at(static_cast<std::size_t>(place("rename", "/step-000001")) + 1) ==
+        "fsync " + second.run.string());
+  CHECK(place("rename", "/step-000001") < place("rename", "/.step-000000.partial"));
+}
+
+TEST_CASE("each rank reads its own part, once to verify and once to load") {
+  so::Model model;
+  model.add_param(model.add_unit("unit"), "weight", {8 << 20});
+  const ScratchFolder run;
+  train({2, {2}}, model, [&](AnyOptimizer& opt, so::Group&) {
+    opt.initialize(model.params().front(), [](std::int64_t, std::span<float>) {});
+    save(opt, run);
+    export_weights(opt, run / "model.safetensors");
+  });
+  disk.bytes_read = 0;
+  train({4, {1}}, model, [&](AnyOptimizer& opt, so::Group&) { resume(opt, run); });
+  // A range ends within a chunk of 1 MiB: 4 ranks each have a header and 3 ranges.
+  CHECK(disk.bytes_read >= 2 * 12 * model.elements());
+  CHECK(disk.bytes_read <= 2 * ((12 * model.elements()) + (4 * 4 << 20)));
+  disk.bytes_read = 0;
+  train({4, {1}}, model,
+        [&](AnyOptimizer& opt, so::Group&) { load_weights(opt, run / "model.safetensors"); });
+  CHECK(disk.bytes_read < (4 * model.elements()) + 4096);
+}
+
+}  // namespace
+}  // namespace test

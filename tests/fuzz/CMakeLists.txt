@@ -1,0 +1,10 @@
+# Other builds only compile it, so that it stays in step with the readers.
+if(CMAKE_CXX_FLAGS MATCHES fuzzer)
+  shardopt_add_program(fuzz_readers SOURCES readers.cpp)
+  target_link_options(fuzz_readers PRIVATE -fsanitize=fuzzer)
+else()
+  add_library(fuzz_readers OBJECT readers.cpp)
+  target_compile_options(fuzz_readers PRIVATE -O0)
+  shardopt_set_warnings(fuzz_readers)
+endif()
+target_link_libraries(fuzz_readers PRIVATE model_file shardopt::checkpoint shardopt::config)

@@ -1,0 +1,143 @@
+#include "support/checkpoints.hpp"
+
+#include <cstring>
+#include <shardopt/checkpoint.hpp>
+
+namespace test {
+
+fs::path save(AnyOptimizer& opt, const fs::path& dir, const so::SaveOptions& options) {
+  return so::save(opt, dir, options);
+}
+void wait_for_save(AnyOptimizer& opt) { so::wait_for_save(opt); }
+std::optional<so::Resumed> resume(AnyOptimizer& opt, const fs::path& dir,
+                                  const so::ResumeOptions& options) {
+  return so::resume(opt, dir, options);
+}
+so::LoadedWeights load_weights(AnyOptimizer& opt, const fs::path& path,
+                               const so::LoadOptions& options) {
+  return so::load_weights(opt, path, options);
+}
+void export_weights(AnyOptimizer& opt, const fs::path& path, const so::ExportOptions& options) {
+  so::export_weights(opt, path, options);
+}
+
+std::vector<Values> whole_state(AnyOptimizer& opt, bool ema) {
+  std::vector<Values> all;
+  for (const so::ParamId param : opt.model().params()) {
+    all.push_back(opt.master_weight(param));
+    all.push_back(opt.weight(param));
+    if (opt.model().options(param).frozen) continue;
+    all.push_back(opt.moment(param, "exp_avg"));
+    all.push_back(opt.moment(param, "exp_avg_sq"));
+    if (ema) all.push_back(opt.ema_weight(param));
+  }
+  return all;
+}
+
+namespace {
+
+/// What `whole_state` must give in another precision, which rounds leases and frozen weights.
+std::vector<Values> in_precision(std::vector<Values> state, const Script& script, so::DType type) {
+  auto next = state.begin();
+  for (const so::ParamId param : script.model.params()) {
+    next[1] = next[0];
+    for (float& value : next[1]) value = rounded(value, type);
+    const bool frozen = script.model.options(param).frozen;
+    if (frozen) next[0] = next[1];
+    next += frozen ? 2 : 4;
+    if (!frozen && script.options.ema.decay > 0) ++next;
+  }
+  return state;
+}
+
+}  // namespace
+
+void check_resumes(const Script& script, std::size_t steps, Job saver,
+                   const std::vector<Job>& resumers) {
+  const ScratchFolder run;
+  const bool ema = script.options.ema.decay > 0;
+  std::vector<Values> saved;
+  Outcome unbroken;
+  saver.options = script.options;
+  train(saver, script.model, [&](AnyOptimizer& opt, so::Group& group) {
+    play_part(script, opt, group, 0, steps);
+    std::vector<Values> state = whole_state(opt, ema);
+    save(opt, run, {.background = steps % 2 == 1});
+    Outcome rest = play_part(script, opt, group, steps, script.steps.size());
+    wait_for_save(opt);
+    if (group.rank() == 0) saved = std::move(state), unbroken = std::move(rest);
+  });
+
+  for (Job job : resumers) {
+    INFO("saved by ", saver.ranks, " ranks, ", to_string(saver.policies), ", seed ", script.seed);
+    job.options = script.options;
+    train(job, script.model, [&](AnyOptimizer& opt, so::Group& group) {
+      CHECK(resume(opt, run).has_value());
+      CHECK((whole_state(opt, ema) == in_precision(saved, script, job.policies.precision)));
+      if (job.ranks != saver.ranks || to_string(job.policies) != to_string(saver.policies)) return;
+      const Outcome rest = play_part(script, opt, group, steps, script.steps.size());
+      check_same_bits(rest, unbroken);
+      for (std::size_t i = 0; i < rest.results.size(); ++i) {
+        CHECK(rest.results[i].lr == unbroken.results[i].lr);
+        CHECK(rest.results[i].loss_scale == unbroken.results[i].loss_scale);
+        CHECK(rest.results[i].step == unbroken.results[i].step);
+      }
+    });
+  }
+}
+
+std::string resealed(const std::string& manifest) {
+  const std::string rest = manifest.substr(manifest.find(',') + 1);
+  return fmt::format(R"({{"checksum":"{:016x}",{})", XXH3_64bits(rest.data(), rest.size()), rest);
+}
+
+RawTensor raw_tensor(const Values& values, std::vector<std::int64_t> shape, so::DType type) {
+  const std::map<so::DType, std::string> names = {
+      {so::DType::fp32, "F32"}, {so::DType::fp16, "F16"}, {so::DType::bf16, "BF16"}};
+  RawTensor tensor{names.at(type), std::move(shape), {}};
+  with_element_type(type, [&]<class T>(T) {
+    for (const float value : values) {
+      const T element(value);
+      tensor.bytes.append(reinterpret_cast<const char*>(&element), sizeof element);
+    }
+  });
+  return tensor;
+}
+
+std::string safetensors_bytes(const std::string& json, const std::string& data) {
+  const std::uint64_t length = json.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + json + data;
+}
+
+void write_safetensors(const fs::path& path,
+                       const std::vector<std::pair<std::string, RawTensor>>& tensors) {
+  nlohmann::json header = nlohmann::json::object();
+  std::string data;
+  for (const auto& [name, tensor] : tensors) {
+    header[name] = {{"dtype", tensor.dtype},
+                    {"shape", tensor.shape},
+                    {"data_offsets", {data.size(), data.size() + tensor.bytes.size()}}};
+    data += tensor.bytes;
+  }
+  write_file(path, safetensors_bytes(header.dump(), data));
+}
+
+std::map<std::string, RawTensor> read_safetensors(const fs::path& path) {
+  const std::string file = read_file(path);
+  std::uint64_t length = 0;
+  std::memcpy(&length, file.data(), sizeof length);
+  nlohmann::json header = nlohmann::json::parse(file.substr(8, length));
+  header.erase("__metadata__");
+  std::map<std::string, RawTensor> tensors;
+  std::size_t total = 8 + length;
+  for (const auto& [name, entry] : header.items()) {
+    const std::size_t begin = entry["data_offsets"][0];
+    const std::size_t end = entry["data_offsets"][1];
+    tensors[name] = {entry["dtype"], entry["shape"], file.substr(8 + length + begin, end - begin)};
+    total += end - begin;
+  }
+  CHECK(total == file.size());
+  return tensors;
+}
+
+}  // namespace test

@@ -1,0 +1,174 @@
+// inspect, verify and export: a checkpoint with no training job.
+
+#include <shardopt/checkpoint.hpp>
+
+#include "commands.hpp"
+#include "terminal.hpp"
+
+namespace command {
+namespace {
+
+using namespace so::detail;
+using namespace so::detail::checkpoint;
+
+struct Opened {
+  explicit Opened(const CheckpointChoice& choice)
+      : folder(find_checkpoint(choice.folder, choice.step)) {
+    if (folder.empty()) fail<so::FileError>("there is no checkpoint in '{}'", choice.folder);
+    const std::string text = read_whole_file(folder / manifest_name, max_manifest_bytes);
+    manifest = parsing(folder / manifest_name, [&] { return parse_manifest(text); });
+  }
+
+  [[nodiscard]] std::int64_t bytes() const {
+    std::int64_t total = 0;
+    for (const FileRecord& file : manifest.files)
+      total += std::min(file.bytes, (std::int64_t{1} << 62U) - total);
+    return total;
+  }
+
+  Path folder;
+  Manifest manifest;
+};
+
+/// Adds to a FileError how to turn to an older step.
+template <class Work>
+void with_advice(const CheckpointChoice& choice, const Work& work) {
+  const Path folder = find_checkpoint(choice.folder, choice.step);
+  try {
+    work(Opened(choice));
+  } catch (const so::FileError& error) {
+    const std::vector<std::int64_t> older = older_steps(folder);
+    if (older.empty()) throw;
+    fail<so::FileError>("{}\n--step picks an older checkpoint of the run: {}", error.what(),
+                        list_steps(older));
+  }
+}
+
+Json describe(const Opened& opened, const CheckpointChoice& choice) {
+  const Manifest& manifest = opened.manifest;
+  Json tensors = Json::array();
+  std::array<std::int64_t, 3> elements{};
+  constexpr std::array kinds = {"trainable", "frozen", "left out"};
+  for (const SavedParam& param : manifest.params) {
+    const std::size_t kind = (param.frozen ? 1U : 0U) + (param.is_left_out() ? 1U : 0U);
+    elements.at(kind) += param.shape.elements();
+    tensors.push_back({{"name", param.name},
+                       {"shape", std::vector(param.shape.begin(), param.shape.end())},
+                       {"kind", kinds.at(kind)},
+                       {"updates", param.steps},
+                       {"aliases", param.aliases}});
+  }
+  return {{"folder", opened.folder.string()},
+          {"format_version", format_version},
+          {"step", manifest.step},
+          {"steps", steps_in(choice.folder)},
+          {"ranks", manifest.files.size()},
+          {"rule", manifest.rule},
+          {"precision", to_string(manifest.precision)},
+          {"ema", manifest.has_ema()},
+          {"loss_scale", manifest.loss_scale ? Json(manifest.loss_scale->scale) : Json()},
+          {"bytes", opened.bytes()},
+          {"trainable_parameters", elements[0]},
+          {"frozen_parameters", elements[1]},
+          {"left_out_parameters", elements[2]},
+          {"tensors", tensors}};
+}
+
+void print_description(const Json& all, bool list_tensors) {
+  for (const char* key :
+       {"folder", "format_version", "step", "steps", "ranks", "rule", "precision", "ema",
+        "loss_scale", "trainable_parameters", "frozen_parameters", "left_out_parameters"}) {
+    const Json& value = all[key];
+    if (!value.empty())
+      fmt::print("{:<22}{}\n", key, value.is_string() ? value.get<std::string>() : value.dump());
+  }
+  fmt::print("{:<22}{}\n{:<22}{}\n", "size", so::format_bytes(all["bytes"]), "tensors",
+             all["tensors"].size());
+  if (!list_tensors) return;
+  for (const Json& tensor : all["tensors"]) {
+    fmt::print("  {:<50} {:<18} {}\n", tensor["name"].get<std::string>(), tensor["shape"].dump(),
+               tensor["kind"].get<std::string>());
+  }
+}
+
+/// Every byte of every file is in the header or in one of these ranges.
+void want_everything(Reader& reader, const Manifest& manifest, std::string& unused) {
+  for (const SavedParam& param : manifest.params) {
+    const Extent all{0, param.shape.elements()};
+    if (param.frozen) reader.want_weight(param, false, all, {});
+    for (const StateSlot& slot : manifest.slots) {
+      if (!param.frozen) reader.want(param, slot, all, {});
+    }
+  }
+  for (std::size_t file = 0; file < manifest.files.size(); ++file) reader.want_state(file, unused);
+}
+
+}  // namespace
+
+void inspect(const CheckpointChoice& choice, bool list_tensors, bool json) {
+  with_advice(choice, [&](const Opened& opened) {
+    const Json all = describe(opened, choice);
+    json ? print_json(all) : print_description(all, list_tensors);
+  });
+}
+
+void verify(const CheckpointChoice& choice, bool json) {
+  with_advice(choice, [&](const Opened& opened) {
+    Reader reader(opened.folder, opened.manifest);
+    std::string unused;
+    want_everything(reader, opened.manifest, unused);
+    for (const FileRecord& record : opened.manifest.files)
+      const TensorFile header_only(opened.folder / record.name, &record);
+    {
+      Progress progress("verifying", reader.wanted_bytes());
+      reader.verify([&](std::int64_t bytes) { progress.advance(bytes); });
+    }
+    if (json)
+      return print_json(
+          {{"folder", opened.folder.string()}, {"intact", true}, {"bytes", opened.bytes()}});
+    fmt::print("{} is intact: {} in {} files\n", opened.folder.string(),
+               so::format_bytes(opened.bytes()), opened.manifest.files.size());
+  });
+}
+
+void export_weights(const CheckpointChoice& choice, const std::string& file,
+                    const so::ExportOptions& options, bool json) {
+  with_advice(choice, [&](const Opened& opened) {
+    const Manifest& manifest = opened.manifest;
+    if (options.ema && !manifest.has_ema())
+      fail("--ema: '{}' holds no moving average", opened.folder.string());
+    for (const std::string& name : names_in(opened.folder)) {
+      std::error_code ignored;
+      if (std::filesystem::equivalent(opened.folder / name, file, ignored))
+        fail("'{}' is a part of the checkpoint. Name another file", file);
+    }
+    const std::vector<std::size_t> chosen = choose_exported(manifest.params, options);
+    std::optional<ExportFile> output;
+    Reader reader(opened.folder, manifest);
+    for (const std::size_t index : chosen) {
+      const SavedParam& param = manifest.params[index];
+      if (param.is_left_out())
+        fail("the frozen weight '{}' was not saved. Use --trainable-only", param.name);
+      reader.want_weight(param, options.ema, {0, param.shape.elements()},
+                         [&output, index](const Values& values) { output->write(index, values); });
+    }
+    output.emplace(file, manifest.params, options);
+    {
+      Progress progress("exporting", reader.wanted_bytes());
+      reader.load([&](std::int64_t bytes) { progress.advance(bytes); });
+      output->finish();
+    }
+    const std::int64_t bytes = File::open(file).size();
+    if (json)
+      return print_json(
+          {{"file", file}, {"step", manifest.step}, {"tensors", chosen.size()}, {"bytes", bytes}});
+    fmt::print("wrote {} tensors of step {} to {} ({})\n", chosen.size(), manifest.step, file,
+               so::format_bytes(bytes));
+  });
+}
+
+std::map<std::string, so::Shape> safetensors_shapes(const std::string& path) {
+  return so::list_weights(path);
+}
+
+}  // namespace command

@@ -1,0 +1,163 @@
+// The flags of the shardopt command.
+
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <exception>
+
+#include "commands.hpp"
+
+namespace command {
+namespace {
+
+/// An option whose values are those of an enum, by their names.
+template <class Enum, class Target>
+void add_choice(CLI::App& app, const char* flag, Target& target, std::initializer_list<Enum> values,
+                const char* help) {
+  std::map<std::string, Enum> by_name;
+  for (const Enum value : values) by_name.emplace(to_string(value), value);
+  app.add_option_function<std::string>(
+         flag, [&target, by_name](const std::string& name) { target = by_name.at(name); }, help)
+      ->transform(CLI::IsMember(by_name, CLI::ignore_case));
+}
+
+constexpr std::initializer_list<so::DType> all_types = {so::DType::fp32, so::DType::fp16,
+                                                        so::DType::bf16};
+
+/// "11GB", "10.5 GiB" or "11e9".
+std::int64_t parse_size(const std::string& text) {
+  const std::map<std::string, double> units = {
+      {"", 1},         {"b", 1},        {"kb", 1e3},     {"mb", 1e6},    {"gb", 1e9},
+      {"tb", 1e12},    {"k", 1e3},      {"m", 1e6},      {"g", 1e9},     {"t", 1e12},
+      {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
+  char* end = nullptr;
+  const double amount = std::strtod(text.c_str(), &end);
+  const auto unit = units.find(CLI::detail::to_lower(CLI::detail::trim_copy(end)));
+  if (unit != units.end() && amount > 0 && amount * unit->second < 0x1p62)
+    return static_cast<std::int64_t>(amount * unit->second);
+  throw CLI::ValidationError("--fit", fmt::format("'{}' is no size. Write 11GB or 10.5GiB", text));
+}
+
+class Commands {
+ public:
+  explicit Commands(CLI::App& app) : app_(app) {
+    CLI::App& inspect_command = on_checkpoint("inspect", "Show what a checkpoint holds");
+    inspect_command.add_flag("--tensors", list_tensors_, "List every tensor");
+    inspect_command.callback([this] { inspect(checkpoint_, list_tensors_, json_); });
+    on_checkpoint("verify", "Check every byte of a checkpoint").callback([this] {
+      verify(checkpoint_, json_);
+    });
+    add_export();
+    add_config();
+    add_plan();
+  }
+
+ private:
+  CLI::App& add(const char* name, const char* help) {
+    CLI::App& command = *app_.add_subcommand(name, help);
+    command.add_flag("--json", json_, "Print JSON");
+    return command;
+  }
+
+  CLI::App& on_checkpoint(const char* name, const char* help) {
+    CLI::App& command = add(name, help);
+    command.add_option("DIR", checkpoint_.folder, "A run's folder, or one checkpoint's")
+        ->required();
+    command.add_option("--step", checkpoint_.step,
+                       "The step to take from a run (default: the newest)");
+    return command;
+  }
+
+  void add_export() {
+    CLI::App& command =
+        on_checkpoint("export", "Write a checkpoint's weights to a safetensors file");
+    command.add_option("FILE,-o,--output", file_, "The file to write")->required();
+    add_choice(command, "--dtype", export_.dtype, all_types, "The type to store (default: fp32)");
+    command.add_option("--prefix", export_.prefix,
+                       "Only the names that start with this, and without it");
+    command.add_flag("--trainable-only", export_.trainable_only, "Leave frozen weights out");
+    command.add_flag("--ema", export_.ema, "The moving average instead of the weights");
+    command.callback([this] { export_weights(checkpoint_, file_, export_, json_); });
+  }
+
+  void add_overrides(CLI::App& command) {
+    so::ConfigValues& given = plan_.given;
+    command.add_option("--ranks", given.ranks, "The world size")->check(CLI::Range(1, 1 << 20));
+    command.add_option("--stage", given.stage, "The ZeRO stage")->check(CLI::Range(0, 3));
+    add_choice(command, "--precision", given.precision, all_types,
+               "The type of weights and gradients");
+    add_choice(command, "--offload", given.offload,
+               {so::OffloadKind::none, so::OffloadKind::cpu, so::OffloadKind::cpu_all},
+               "What to keep in host memory");
+    command
+        .add_option("--accumulation", given.accumulation_steps, "Micro-batches per rank and step")
+        ->check(CLI::Range(1, 4096));
+  }
+
+  void add_config() {
+    CLI::App& command =
+        add("config", "Show what a DeepSpeed or accelerate config means here. Flags override it");
+    command.add_option("FILE", file_, "The JSON or YAML file")->required();
+    add_overrides(command);
+    command.callback([this] { show_config(file_, plan_.given, json_); });
+  }
+
+  void add_plan() {
+    CLI::App& command =
+        add("plan",
+            "Show each rank's memory and traffic. With no stage, compare all (in bf16 by default)");
+    command
+        .add_option("MODEL", plan_.model,
+                    "A safetensors file, index or folder, or a table of names and shapes")
+        ->required();
+    add_overrides(command);
+    command.add_option("--config", plan_.config,
+                       "Take what no flag gives from this DeepSpeed or accelerate config");
+    command.add_option("--unit", plan_.grouping.unit,
+                       "Regular expression whose match names a tensor's unit");
+    command
+        .add_option("--frozen", plan_.grouping.frozen,
+                    "Regular expression for frozen tensors; may be repeated")
+        ->allow_extra_args(false);
+    command.add_flag("--adam8bit", plan_.adam8bit, "Keep the moments in 8 bits");
+    command.add_flag("--ema", plan_.ema, "Keep a moving average of the weights");
+    command
+        .add_option_function<std::string>(
+            "--device", [this](const std::string& name) { plan_.on_cpu = name == "cpu"; },
+            "Default: cuda, with NCCL")
+        ->check(CLI::IsMember({"cuda", "cpu"}));
+    command.add_option_function<std::string>(
+        "--fit", [this](const std::string& size) { plan_.fit = parse_size(size); },
+        "Name the setting with the least traffic that fits this device memory, such as 11GB");
+    command.callback([this] { plan(plan_, json_); });
+  }
+
+  CLI::App& app_;
+  bool json_ = false;
+  bool list_tensors_ = false;
+  std::string file_;
+  CheckpointChoice checkpoint_;
+  so::ExportOptions export_;
+  PlanRequest plan_;
+};
+
+}  // namespace
+}  // namespace command
+
+int main(int argc, char** argv) try {
+  CLI::App app("Works on checkpoints and configs, and plans memory, with no training job.",
+               "shardopt");
+  app.set_version_flag("--version", SHARDOPT_VERSION);
+  app.require_subcommand(1);
+  command::Commands commands(app);  // NOLINT(misc-const-correctness): parsing writes to it
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return argc == 1 ? app.exit(CLI::CallForHelp()) : app.exit(error);
+  }
+  return std::fflush(stdout) == 0 ? 0 : 1;
+} catch (const std::exception& error) {
+  fmt::print(stderr, "shardopt: {}\n", error.what());
+  return 1;
+}

@@ -1,0 +1,143 @@
+#include <algorithm>
+#include <filesystem>
+#include <shardopt/detail/files/file.hpp>
+#include <shardopt/shardopt.hpp>
+
+#include "commands.hpp"
+#include "plan_report.hpp"
+
+namespace command {
+namespace {
+
+using so::detail::fail;
+using so::detail::formatted;
+
+/// By content: a safetensors header starts after 8 bytes, and an index at once.
+bool is_table(const std::string& path) {
+  if (so::detail::is_folder(path) || path.ends_with(".safetensors") || path.ends_with(".json"))
+    return false;
+  const auto file = so::detail::File::open(path);
+  std::string start(static_cast<std::size_t>(std::min<std::int64_t>(file.size(), 9)), ' ');
+  file.read(0, std::as_writable_bytes(std::span(start)));
+  return !start.ends_with(std::string_view("\0{", 2));
+}
+
+so::Model read_model(const PlanRequest& request) {
+  if (is_table(request.model)) return make_model(read_table(request.model), request.grouping);
+  const auto shapes = safetensors_shapes(request.model);
+  return make_model({shapes.begin(), shapes.end()}, request.grouping);
+}
+
+/// What the flags and the config decide. The rest is compared, or assumed.
+so::ConfigValues decided(const PlanRequest& request, std::vector<std::string>& notes) {
+  if (request.config.empty()) return request.given;
+  const so::Config config = read_plan_config(request.config, request.given);
+  if (!config.precision.value)
+    notes.push_back(formatted("{} is auto, and was taken as bf16", config.precision.source));
+  if (!config.accumulation_steps.value)
+    notes.push_back(formatted("{} is auto, and was taken as 1", config.accumulation_steps.source));
+  return {.ranks = config.ranks.value,
+          .stage = config.stage.value,
+          .precision = config.precision.value,
+          .offload = config.offload.value,
+          .accumulation_steps = config.accumulation_steps.value};
+}
+
+std::vector<so::PolicyChoice> choices(const so::ConfigValues& values) {
+  const so::DType precision = values.precision.value_or(so::DType::bf16);
+  std::vector<so::PolicyChoice> all;
+  if (values.stage && values.offload) return {{*values.stage, precision, *values.offload}};
+  for (const auto offload :
+       {so::OffloadKind::none, so::OffloadKind::cpu, so::OffloadKind::cpu_all}) {
+    for (int stage = offload == so::OffloadKind::cpu_all ? 3 : 0; stage <= 3; ++stage) {
+      if (values.stage.value_or(stage) == stage && values.offload.value_or(offload) == offload)
+        all.push_back({stage, precision, offload});
+    }
+  }
+  return all;
+}
+
+/// For a step that takes each unit through one forward and one backward lease per micro-batch.
+void count_traffic(Candidate& candidate, const so::detail::Layout& layout, std::int64_t passes,
+                   bool on_cpu) {
+  const int stage = candidate.policies.stage;
+  const std::int64_t width = size_of(candidate.policies.precision);
+  const std::int64_t trainable = layout.trainable_shards;
+  const std::int64_t reductions = stage < 2 ? 1 : passes;
+  const std::int64_t reduced = reductions * trainable * (stage < 2 && passes > 1 ? 4 : width);
+  const std::int64_t after_update = trainable * (stage == 0 ? 4 : width);
+  const std::int64_t gathered =
+      stage == 3 ? 2 * passes * (trainable + layout.frozen_shards) * width : after_update;
+  candidate.wire_bytes = (layout.ranks - 1) * (reduced + gathered);
+  if (on_cpu || candidate.policies.offload == so::OffloadKind::none) return;
+
+  // A sum goes out after each reduction, and comes back for the next.
+  const std::int64_t updated = (stage == 0 ? layout.ranks : 1) * trainable;
+  const std::int64_t sums =
+      4 * (stage == 0 ? (2 * trainable) + updated : ((2 * reductions) - 1) * trainable);
+  candidate.host_link_bytes =
+      sums + (candidate.policies.offload == so::OffloadKind::cpu_all ? gathered : updated * width);
+}
+
+void choose_fitting(PlanReport& report) {
+  const auto traffic = [](const Candidate& c) {
+    return std::pair(c.wire_bytes + c.host_link_bytes, c.memory.device_bytes());
+  };
+  std::int64_t least = INT64_MAX;
+  for (const Candidate& candidate : report.candidates) {
+    least = std::min(least, candidate.memory.device_bytes());
+    if (candidate.memory.device_bytes() > *report.fit) continue;
+    if (!report.chosen || traffic(candidate) < traffic(*report.chosen)) report.chosen = candidate;
+  }
+  if (report.chosen) return;
+  fail<so::MemoryError>(
+      "nothing fits in {} on {} ranks: the least is {}. Use more ranks, smaller units or another "
+      "setting",
+      so::format_bytes(*report.fit), report.ranks, so::format_bytes(least));
+}
+
+}  // namespace
+
+void plan(const PlanRequest& request, bool json) {
+  PlanReport report{.device = request.on_cpu ? "threads on the CPU" : "CUDA with NCCL",
+                    .fit = request.fit};
+  so::ConfigValues values = decided(request, report.notes);
+  if (!values.ranks) fail("plan needs --ranks");
+  if (values.stage && !values.offload && !request.fit) values.offload = so::OffloadKind::none;
+  report.ranks = *values.ranks;
+  report.accumulation_steps = values.accumulation_steps.value_or(1);
+
+  const so::Model model = read_model(request);
+  report.parameters = model.elements();
+  report.units = model.units().size();
+  for (const so::ParamId param : model.params())
+    report.frozen_parameters += model.options(param).frozen ? model.shape(param).elements() : 0;
+
+  const so::Options options{.accumulation_steps = report.accumulation_steps,
+                            .ema = {.decay = request.ema ? 0.999 : 0}};
+  const so::Topology topology =
+      request.on_cpu ? so::Topology{} : so::Topology{so::DeviceKind::cuda, so::TransportKind::nccl};
+  const auto plan_with = [&]<class Optimizer>(std::type_identity<Optimizer>) {
+    return Optimizer::plan(model, options, report.ranks, topology);
+  };
+  const so::detail::Layout layout(model, report.ranks);
+  for (const so::PolicyChoice& choice : choices(values)) {
+    Candidate candidate{
+        choice, request.adam8bit
+                    ? so::with_optimizer_type<so::AnyPrecision, so::Adam8bit>(choice, plan_with)
+                    : so::with_optimizer_type(choice, plan_with)};
+    count_traffic(candidate, layout, report.accumulation_steps, request.on_cpu);
+    report.candidates.push_back(std::move(candidate));
+  }
+  if (request.fit) {
+    choose_fitting(report);
+  } else if (report.candidates.size() == 1) {
+    report.chosen = report.candidates.front();
+  }
+  report.notes.push_back(
+      formatted("activations are not counted{}",
+                request.on_cpu ? "" : ", nor the CUDA context and NCCL's own buffers"));
+  print_report(report, json);
+}
+
+}  // namespace command

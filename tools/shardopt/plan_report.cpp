@@ -1,0 +1,105 @@
+#include "plan_report.hpp"
+
+#include <array>
+
+#include "terminal.hpp"
+
+namespace command {
+namespace {
+
+using so::format_bytes;
+
+constexpr std::array<std::pair<const char*, std::int64_t so::MemoryUse::*>, 6> items = {
+    {{"weights", &so::MemoryUse::weights},
+     {"gradients", &so::MemoryUse::gradients},
+     {"master", &so::MemoryUse::master},
+     {"moments", &so::MemoryUse::moments},
+     {"ema", &so::MemoryUse::ema},
+     {"buffers", &so::MemoryUse::buffers}}};
+
+nlohmann::json as_json(const Candidate& candidate) {
+  nlohmann::json all = {{"stage", candidate.policies.stage},
+                        {"precision", to_string(candidate.policies.precision)},
+                        {"offload", to_string(candidate.policies.offload)},
+                        {"device_bytes", candidate.memory.device_bytes()},
+                        {"host_bytes", candidate.memory.host_bytes()},
+                        {"wire_bytes", candidate.wire_bytes},
+                        {"host_link_bytes", candidate.host_link_bytes},
+                        {"notes", candidate.memory.notes}};
+  for (const auto& [name, item] : items) {
+    all["device"][name] = candidate.memory.device.*item;
+    all["host"][name] = candidate.memory.host.*item;
+  }
+  return all;
+}
+
+nlohmann::json as_json(const PlanReport& report) {
+  nlohmann::json all = report.chosen ? as_json(*report.chosen) : nlohmann::json::object();
+  all.update({{"parameters", report.parameters},
+              {"frozen_parameters", report.frozen_parameters},
+              {"units", report.units},
+              {"ranks", report.ranks},
+              {"accumulation_steps", report.accumulation_steps}});
+  for (const Candidate& candidate : report.candidates) all["plans"].push_back(as_json(candidate));
+  for (const std::string& note : report.notes) all["notes"].push_back(note);
+  return all;
+}
+
+std::string name_of(const Candidate& candidate) {
+  return fmt::format("stage {}, offload {}", candidate.policies.stage,
+                     to_string(candidate.policies.offload));
+}
+
+void print_comparison(const PlanReport& report) {
+  std::int64_t most = 0;
+  for (const Candidate& candidate : report.candidates)
+    most = std::max(most, candidate.memory.device_bytes());
+  constexpr std::string_view row = "{:<25}{:>11} {:<24}{:>11}{:>12}{:>12}{}\n";
+  fmt::print(row, "per rank", "device", "", "host", "wire/step", "to host", "");
+  for (const Candidate& candidate : report.candidates) {
+    const std::int64_t device = candidate.memory.device_bytes();
+    fmt::print(row, name_of(candidate), format_bytes(device), bar(device, most),
+               format_bytes(candidate.memory.host_bytes()), format_bytes(candidate.wire_bytes),
+               format_bytes(candidate.host_link_bytes),
+               report.fit && device <= *report.fit ? "  fits" : "");
+  }
+  fmt::print("\n");
+}
+
+void print_items(const Candidate& candidate) {
+  const so::MemoryPlan& memory = candidate.memory;
+  const std::int64_t total = memory.device_bytes() + memory.host_bytes();
+  constexpr std::string_view row = "{:<10}{:>13}{:>13}  {}\n";
+  fmt::print(row, "per rank", "device", "host", "# device, = host");
+  for (const auto& [name, item] : items) {
+    const std::int64_t device = memory.device.*item;
+    const std::int64_t host = memory.host.*item;
+    if (device + host > 0)
+      fmt::print(row, name, format_bytes(device), format_bytes(host),
+                 bar(device, total) + bar(host, total, '='));
+  }
+  fmt::print(row, "total", format_bytes(memory.device_bytes()), format_bytes(memory.host_bytes()),
+             "");
+  fmt::print("\nIn a step, a rank sends {} to the others, and copies {} to and from the host.\n",
+             format_bytes(candidate.wire_bytes), format_bytes(candidate.host_link_bytes));
+  for (const std::string& note : memory.notes) fmt::print("note: {}\n", note);
+}
+
+}  // namespace
+
+void print_report(const PlanReport& report, bool json) {
+  if (json) return print_json(as_json(report));
+  fmt::print("{} parameters ({} frozen) in {} units; {} ranks, {}, accumulation {}, {}\n\n",
+             report.parameters, report.frozen_parameters, report.units, report.ranks,
+             to_string(report.candidates.front().policies.precision), report.accumulation_steps,
+             report.device);
+  if (report.candidates.size() > 1) print_comparison(report);
+  if (report.chosen) {
+    if (report.fit) fmt::print("Least traffic within {}: ", format_bytes(*report.fit));
+    fmt::print("{}\n", name_of(*report.chosen));
+    print_items(*report.chosen);
+  }
+  for (const std::string& note : report.notes) fmt::print("note: {}\n", note);
+}
+
+}  // namespace command
