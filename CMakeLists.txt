@@ -9,6 +9,7 @@ option(SHARDOPT_INSTALL "Generate install rules" ${PROJECT_IS_TOP_LEVEL})
 set(SHARDOPT_CUDA AUTO CACHE STRING "Build shardopt::cuda: ON, OFF, or AUTO if nvcc is found")
 set(SHARDOPT_NCCL AUTO CACHE STRING "Use NCCL in shardopt::cuda: ON, OFF, or AUTO if it is found")
 set(SHARDOPT_MPI AUTO CACHE STRING "Build shardopt::mpi: ON, OFF, or AUTO if MPI is found")
+set(SHARDOPT_LIBTORCH AUTO CACHE STRING "Build shardopt::libtorch: ON, OFF, or AUTO if it is found")
 option(SHARDOPT_WARNINGS_AS_ERRORS "Fail the build on a warning in shardopt's own targets" OFF)
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
@@ -38,6 +39,7 @@ endif()
 
 include(cmake/mpi.cmake)
 include(cmake/files.cmake)
+include(cmake/libtorch.cmake)
 
 if(TARGET Eigen3::Eigen)
   shardopt_add_component(eigen INTERFACE)

@@ -17,6 +17,7 @@ configure_package_config_file(cmake/shardopt-config.cmake.in shardopt-config.cma
   INSTALL_DESTINATION ${package_dir})
 write_basic_package_version_file(shardopt-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES
+  cmake/FindLibTorch.cmake
   cmake/FindNCCL.cmake
   cmake/FindxxHashHeader.cmake
   ${PROJECT_BINARY_DIR}/shardopt-config.cmake

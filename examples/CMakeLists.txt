@@ -13,15 +13,29 @@ if(TARGET shardopt::mpi)
   target_compile_definitions(example_launch PRIVATE WITH_MPI)
 endif()
 
+add_library(example_recipe STATIC launch/recipe.cpp)
+target_link_libraries(example_recipe PUBLIC example_launch PRIVATE shardopt::config)
+target_compile_options(example_recipe PRIVATE -O0)
+shardopt_set_warnings(example_recipe)
+
 shardopt_add_program(train_gpt
   SOURCES
     gpt/corpus.cpp gpt/flags.cpp gpt/gradient_check.cpp gpt/interrupt.cpp gpt/job.cpp gpt/layers.cpp
-    gpt/main.cpp gpt/network.cpp gpt/parameters.cpp gpt/progress.cpp gpt/recipe.cpp gpt/sample.cpp
-  LIBRARIES example_launch shardopt::checkpoint shardopt::config shardopt::eigen CLI11::CLI11)
+    gpt/main.cpp gpt/network.cpp gpt/parameters.cpp gpt/progress.cpp gpt/sample.cpp
+  LIBRARIES example_recipe shardopt::checkpoint shardopt::eigen CLI11::CLI11)
 target_compile_definitions(train_gpt PRIVATE SHARDOPT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # The time goes in layers.cpp. The rest, with its 54 policy combinations, should compile fast.
 target_compile_options(train_gpt PRIVATE -O1)
 set_source_files_properties(gpt/layers.cpp PROPERTIES COMPILE_OPTIONS -O3)
+
+if(TARGET shardopt::libtorch)
+  find_package(PNG REQUIRED)
+  shardopt_add_program(train_diffusion
+    SOURCES diffusion/flags.cpp diffusion/main.cpp diffusion/picture.cpp diffusion/shapes.cpp
+    LIBRARIES example_recipe shardopt::checkpoint shardopt::libtorch CLI11::CLI11 PNG::PNG)
+  # The time goes in LibTorch's kernels.
+  set_source_files_properties(diffusion/flags.cpp diffusion/main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+endif()
 
 if(shardopt_with_cuda)
   shardopt_add_program(train_spirals SOURCES cuda/kernels.cu cuda/main.cpp cuda/flags.cpp

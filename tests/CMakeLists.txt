@@ -43,7 +43,18 @@ target_precompile_headers(checkpoint_tests PRIVATE support/checkpoints.hpp)
 shardopt_add_suite(config LIBRARIES shardopt::config)
 target_compile_options(config_tests PRIVATE -O0)
 shardopt_add_suite(crash LIBRARIES checkpoint_support ${CMAKE_DL_LIBS})
-shardopt_add_suite(heap LIBRARIES checkpoint_support)
+add_library(counted_heap OBJECT support/counted_heap.cpp)
+target_include_directories(counted_heap PRIVATE .)
+target_compile_features(counted_heap PRIVATE cxx_std_20)
+shardopt_set_warnings(counted_heap)
+shardopt_add_suite(heap LIBRARIES checkpoint_support counted_heap)
+shardopt_add_suite(scenarios LIBRARIES checkpoint_support counted_heap shardopt::config)
+target_compile_options(scenarios_tests PRIVATE -O0)
+
+if(TARGET shardopt::libtorch)
+  shardopt_add_suite(libtorch LIBRARIES shardopt::libtorch shardopt::checkpoint)
+  target_compile_options(libtorch_tests PRIVATE -O0)
+endif()
 
 # The compiler as someone with no build system calls it.
 get_target_property(fmt_includes fmt::fmt INTERFACE_INCLUDE_DIRECTORIES)
@@ -69,6 +80,10 @@ if(SHARDOPT_BUILD_EXAMPLES)
     add_test(NAME examples.train_gpt.${check}
       COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_gpt.sh $<TARGET_FILE:train_gpt> ${check})
   endforeach()
+  if(TARGET train_diffusion)
+    add_test(NAME examples.train_diffusion
+      COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_diffusion.sh $<TARGET_FILE:train_diffusion>)
+  endif()
 endif()
 
 if(SHARDOPT_BUILD_TOOLS)

@@ -46,6 +46,18 @@ foreach(program IN ITEMS gpu_probe gpu_tests)
   target_link_options(${program} PRIVATE LINKER:--as-needed)
 endforeach()
 
+target_link_libraries(scenarios_tests PRIVATE gpu_support)
+target_compile_definitions(scenarios_tests PRIVATE WITH_CUDA)
+add_simulated_test(scenarios COMMAND scenarios_tests --no-skip "--test-case=*on GPUs*"
+  ENVIRONMENT GPUSIM_ORDER=newest GPUSIM_ARCH=75)
+
+if(TARGET shardopt::libtorch)
+  shardopt_add_program(libtorch_cuda_tests SOURCES libtorch/cuda_device.cpp
+    LIBRARIES test_support shardopt::libtorch shardopt::cuda)
+  target_compile_options(libtorch_cuda_tests PRIVATE -O0)
+  add_simulated_test(libtorch COMMAND libtorch_cuda_tests)
+endif()
+
 # Machines that the default one does not stand for. Tests that need one skip themselves elsewhere.
 add_simulated_test(no_peer_access COMMAND gpu_tests "--test-case=*cannot read each other*"
   ENVIRONMENT GPUSIM_PEER_ACCESS=no)

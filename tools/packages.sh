@@ -41,3 +41,22 @@ need_python_packages() {
   fi
   PATH=$folder/bin:$PATH
 }
+
+# need_conda_package FOLDER PACKAGE FILE
+# Installs the package from conda-forge into the folder, unless the folder has that file.
+need_conda_package() {
+  [[ ! -e $1/$3 ]] || return 0
+  local conda
+  if [[ -e $1 ]]; then
+    echo "$1 has no $3. Remove the folder, and run this again." >&2
+    return 1
+  fi
+  for conda in micromamba mamba conda; do
+    command -v $conda >/dev/null || continue
+    echo "Installing with $conda, into $1: $2"
+    $conda create --quiet --yes --prefix "$1" --override-channels --channel conda-forge "$2"
+    return
+  done
+  echo "Installing $2 needs micromamba, mamba or conda on PATH." >&2
+  return 1
+}

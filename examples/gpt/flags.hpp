@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <shardopt/config_values.hpp>
 #include <string>
 #include <variant>
 
 #include "launch/launch.hpp"
+#include "launch/recipe.hpp"
 #include "parameters.hpp"
 
 namespace gpt {
@@ -13,15 +13,15 @@ namespace gpt {
 struct Flags {
   std::string data;
   std::string metrics;
-  std::string config;
   std::string checkpoint;
   std::string init;
   std::string export_to;
   launch::Ranks ranks;
-  /// The flags that a config could also set, as far as they were given.
-  so::ConfigValues given;
-  bool adam8bit = false;
-  int steps = 100;
+  launch::Wishes wishes{
+      .usual = {.policies = {3, so::DType::bf16, so::OffloadKind::none},
+                .options = {.adam = {.lr = 2e-3, .beta2 = 0.95, .weight_decay = 0.1}},
+                .batch = 16},
+      .steps = 100};
   int save_every = 100;
   std::uint64_t seed = 0;
   /// Tokens per sequence.

@@ -11,13 +11,14 @@ namespace gpt {
 namespace {
 
 void run_rank(const Job& job, so::Group& group) {
-  const Recipe recipe = make_recipe(job.flags, group.size());
+  const Recipe recipe = launch::make_recipe(job.flags.wishes, group.size());
   const auto trainer_for = []<class Optimizer>(std::type_identity<Optimizer>) {
     return &train<Optimizer>;
   };
-  auto* trainer = job.flags.adam8bit ? so::with_optimizer_type<so::AnyPrecision, so::Adam8bit>(
-                                           recipe.policies, trainer_for)
-                                     : so::with_optimizer_type(recipe.policies, trainer_for);
+  auto* trainer =
+      job.flags.wishes.adam8bit
+          ? so::with_optimizer_type<so::AnyPrecision, so::Adam8bit>(recipe.policies, trainer_for)
+          : so::with_optimizer_type(recipe.policies, trainer_for);
   trainer(job, recipe, group);
 }
 

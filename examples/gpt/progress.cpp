@@ -21,7 +21,7 @@ std::string json_number(double value) {
 
 Progress::Progress(const Flags& flags, int done)
     : first_(done + 1),
-      steps_(flags.steps),
+      steps_(flags.wishes.steps),
       on_terminal_(isatty(STDOUT_FILENO) != 0),
       metrics_path_(flags.metrics) {
   if (metrics_path_.empty()) return;

@@ -12,10 +12,11 @@
 #include "lenders.hpp"
 #include "network.hpp"
 #include "progress.hpp"
-#include "recipe.hpp"
 #include "sample.hpp"
 
 namespace gpt {
+
+using launch::Recipe;
 
 /// Sets the weights. Returns the steps that an earlier run took, skipped ones included.
 template <class Optimizer>
@@ -45,13 +46,9 @@ struct Work {
 /// This rank's micro-batches of a step.
 inline Work forward_backward(const Job& job, const Recipe& recipe, const so::Group& group,
                              Lender& lender, int step, double loss_scale) {
-  const std::int64_t parts = std::int64_t{group.size()} * recipe.options.accumulation_steps;
-  const auto start_of = [&](std::int64_t part) {
-    return ((step - 1) * recipe.batch) + (part * recipe.batch / parts);
-  };
   Work work;
-  for (std::int64_t part = group.rank(); part < parts; part += group.size()) {
-    const Batch batch = job.corpus.batch(job.flags.seed, start_of(part), start_of(part + 1));
+  for (const auto [first, end] : recipe.micro_batches(group, step)) {
+    const Batch batch = job.corpus.batch(job.flags.seed, first, end);
     work.loss += forward_backward(job.parameters, lender, batch, static_cast<float>(loss_scale),
                                   job.flags.recompute);
     work.sequences += batch.sequences();
@@ -61,10 +58,9 @@ inline Work forward_backward(const Job& job, const Recipe& recipe, const so::Gro
 
 inline Progress introduce(const Job& job, const Recipe& recipe, int ranks,
                           const so::MemoryPlan& memory, int done) {
-  fmt::print("{}{} parameters, {} tokens of text\nranks {}, stage {}, {}, offload {}\n\n{}\n",
-             recipe.explanation, job.parameters.model.elements(), job.corpus.size(), ranks,
-             recipe.policies.stage, to_string(recipe.policies.precision),
-             to_string(recipe.policies.offload), to_string(memory));
+  fmt::print("{}{} parameters, {} tokens of text\n{}\n{}\n", recipe.explanation,
+             job.parameters.model.elements(), job.corpus.size(), recipe.summary(ranks),
+             to_string(memory));
   if (done > 0) fmt::print("resumed after step {}\n", done);
   return {job.flags, done};
 }
@@ -79,7 +75,7 @@ void train(const Job& job, const Recipe& recipe, so::Group& group) {
   if (group.rank() == 0) progress = introduce(job, recipe, group.size(), opt.memory(), done);
 
   OptimizerLender lender(opt);
-  for (int step = done + 1; step <= flags.steps; ++step) {
+  for (int step = done + 1; step <= flags.wishes.steps; ++step) {
     const Work work = forward_backward(job, recipe, group, lender, step, opt.loss_scale());
     // The batch need not divide evenly: the weight makes every sequence count the same.
     const so::StepResult result = opt.step({.weight = work.sequences});
@@ -89,7 +85,7 @@ void train(const Job& job, const Recipe& recipe, so::Group& group) {
 
     // A signal may reach one process alone, and all ranks must save.
     const bool stopping = group.sum(interrupt()) > 0;
-    const bool last = stopping || step == flags.steps;
+    const bool last = stopping || step == flags.wishes.steps;
     if (last || step % flags.save_every == 0) {
       so::save(opt, flags.checkpoint,
                {.state = std::to_string(step), .keep = 2, .background = !last});

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <fmt/core.h>
+
 #include <CLI/CLI.hpp>
 #include <map>
 #include <shardopt/policy_choice.hpp>
 #include <string>
 
 #include "launch/launch.hpp"
+#include "launch/recipe.hpp"
 
 namespace launch {
 
@@ -23,12 +26,13 @@ inline void add_flags(CLI::App& app, Ranks& ranks) {
 
 /// A flag whose values are those of an enum, by their names.
 template <class Enum, class Target>
-void add_choice(CLI::App& app, const char* flag, Target& target, std::initializer_list<Enum> values,
-                const char* help) {
+CLI::Option* add_choice(CLI::App& app, const char* flag, Target& target,
+                        std::initializer_list<Enum> values, const char* help) {
   std::map<std::string, Enum> by_name;
   for (const Enum value : values) by_name.emplace(to_string(value), value);
-  app.add_option_function<std::string>(
-         flag, [&target, by_name](const std::string& name) { target = by_name.at(name); }, help)
+  return app
+      .add_option_function<std::string>(
+          flag, [&target, by_name](const std::string& name) { target = by_name.at(name); }, help)
       ->check(CLI::IsMember(by_name));
 }
 
@@ -37,6 +41,36 @@ void add_offload_flag(CLI::App& app, Target& offload) {
   using enum shardopt::OffloadKind;
   add_choice(app, "--offload", offload, {none, cpu, cpu_all},
              "What to keep in host memory (default: none)");
+}
+
+inline void add_flags(CLI::App& app, Wishes& wishes) {
+  using enum shardopt::DType;
+  shardopt::ConfigValues& given = wishes.given;
+  const Recipe& usual = wishes.usual;
+  app.add_option("--config", wishes.config, "A DeepSpeed or accelerate config. Flags override it");
+  app.add_option("--stage", given.stage, "ZeRO stage")
+      ->check(CLI::Range(0, 3))
+      ->default_str(std::to_string(usual.policies.stage));
+  add_choice(app, "--precision", given.precision, {fp32, fp16, bf16},
+             "Type of weights and gradients")
+      ->default_str(std::string(to_string(usual.policies.precision)));
+  add_offload_flag(app, given.offload);
+  app.add_flag("--adam8bit", wishes.adam8bit, "Keep Adam's moments in 8 bits");
+  app.add_option("--accumulation", given.accumulation_steps, "Micro-batches per rank and step")
+      ->check(CLI::Range(1, 4096))
+      ->default_str("1");
+  app.add_option("--batch", given.batch_size, "Samples per step, over all ranks and micro-batches")
+      ->check(CLI::Range(1, 1 << 20))
+      ->default_str(std::to_string(usual.batch));
+  app.add_option("--lr", given.lr, "Peak learning rate")
+      ->default_str(fmt::format("{}", usual.options.adam.lr));
+  app.add_option("--steps", wishes.steps, "Steps to take, those before a resume included")
+      ->check(CLI::Range(0, 1'000'000'000));
+  app.callback([&] {
+    if (given.offload == shardopt::OffloadKind::cpu_all && given.stage.value_or(3) != 3)
+      throw CLI::ValidationError("--offload cpu-all",
+                                 "needs --stage 3. Use --offload cpu below that");
+  });
 }
 
 }  // namespace launch

@@ -12,7 +12,11 @@ if(NOT TARGET shardopt::mpi)
   list(FILTER headers EXCLUDE REGEX mpi)
 endif()
 
+# These take long, and their tests include them first.
+list(FILTER headers EXCLUDE REGEX libtorch)
+
 get_property(components GLOBAL PROPERTY SHARDOPT_COMPONENTS)
+list(REMOVE_ITEM components libtorch)
 list(TRANSFORM components PREPEND shardopt::)
 
 function(add_header_check target filter)

@@ -19,7 +19,7 @@ class Player {
   Outcome play(std::size_t first, std::size_t end) {
     Outcome outcome;
     for (const so::ParamId param : script_.model.params()) {
-      if (first == 0) opt_.set_weight(param, script_.initial(param));
+      if (first == 0 && !script_.pretrained) opt_.set_weight(param, script_.initial(param));
     }
     for (std::size_t index = first; index < end; ++index) {
       const ScriptStep& step = script_.steps[index];
@@ -100,7 +100,10 @@ Values noise(std::uint64_t seed, std::int64_t count) {
 }
 
 Values Script::initial(so::ParamId param) const {
-  return noise(mix(seed, param.index()), model.shape(param).elements());
+  Values values = noise(mix(seed, param.index()), model.shape(param).elements());
+  if (!pretrained) return values;
+  for (float& value : values) value = rounded(rounded(value, so::DType::bf16), so::DType::fp16);
+  return values;
 }
 
 std::optional<Values> Script::gradient(std::size_t step, int lease, int rank, int ranks,

@@ -39,6 +39,8 @@ struct Script {
   std::uint64_t seed = 0;
   /// Ranks sleep at random, so that they meet in different orders.
   bool delays = false;
+  /// The caller loads the initial values, which then fit both 16-bit types.
+  bool pretrained = false;
 
   [[nodiscard]] Values initial(so::ParamId param) const;
   /// Nothing if the rank does not ask for this gradient, as is so for some in every step.

@@ -100,7 +100,10 @@ void want_everything(Reader& reader, const Manifest& manifest, std::string& unus
       if (!param.frozen) reader.want(param, slot, all, {});
     }
   }
-  for (std::size_t file = 0; file < manifest.files.size(); ++file) reader.want_state(file, unused);
+  for (std::size_t file = 0; file < manifest.files.size(); ++file) {
+    reader.want_state(file, unused);
+    reader.want_attachment(file, unused);
+  }
 }
 
 }  // namespace

@@ -66,7 +66,8 @@ class Engine final : public LeaseSource {
   WholeTensors& tensors() { return tensors_; }
 
   NamedState named_state(LossScaleState* loss_scale) {
-    return {runtime_, desk_, state_.arrays(), tensors_, counts_.tally(), background_, loss_scale};
+    return {runtime_,        desk_,       state_.arrays(), tensors_,
+            counts_.tally(), background_, attachment_,     loss_scale};
   }
 
   /// `lease` says which kind is wanted.
@@ -202,6 +203,7 @@ class Engine final : public LeaseSource {
   Agreement agreement_;
   StepCounts counts_;
   WholeTensors tensors_;
+  std::weak_ptr<Attachment> attachment_;
   Errand background_;
 };
 

@@ -44,6 +44,8 @@ class LeaseDesk {
 
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
 
+  [[nodiscard]] bool is_set(std::size_t param) const { return is_set_[param]; }
+
   void mark_set(std::size_t param) {
     if (!is_set_[param]) --units_[runtime_.layout().params[param].unit].unset;
     is_set_[param] = true;

@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
+#include "shardopt/detail/attachment.hpp"
 #include "shardopt/detail/errand.hpp"
 #include "shardopt/detail/lease_desk.hpp"
 #include "shardopt/detail/runtime.hpp"
@@ -21,6 +23,7 @@ struct NamedState {
   WholeTensors& tensors;
   StepTally& tally;
   Errand& background;
+  std::weak_ptr<Attachment>& attachment;
   /// Null unless the scale is dynamic.
   LossScaleState* loss_scale = nullptr;
 };

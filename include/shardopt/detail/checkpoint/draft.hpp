@@ -64,10 +64,10 @@ class Draft {
     File::create(mark_of(rank_));
   }
 
-  void write(const Parts& parts, const CopyToHost& copy, std::int64_t state_bytes) const {
+  void write(const Parts& parts, const CopyToHost& copy, OpaqueBytes opaque) const {
     try {
       FileRecord record = write_shard_file(partial_ / file_name(rank_, generation_), parts, copy);
-      record.state_bytes = state_bytes;
+      record.opaque = opaque;
       write_whole_file(mark_of(rank_), json_text(to_json(record)));
       rename_over(mark_of(rank_), receipt_of(rank_));
     } catch (...) {

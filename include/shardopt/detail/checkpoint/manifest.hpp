@@ -30,6 +30,7 @@ inline constexpr std::int64_t max_state_bytes = std::int64_t{1} << 30U;
 inline constexpr std::string_view frozen_slot = "frozen";
 /// The tensor that holds the trainer's own bytes.
 inline constexpr std::string_view state_tensor = "state";
+inline constexpr std::string_view attachment_tensor = "attachment";
 
 inline std::string tensor_name(std::string_view slot, std::string_view param) {
   return formatted("{}/{}", slot, param);
@@ -76,12 +77,15 @@ inline Json to_json(const FileRecord& file) {
   return {{"name", file.name},
           {"bytes", file.bytes},
           {"checksums", file.checksums},
-          {"state_bytes", file.state_bytes}};
+          {"state_bytes", file.opaque.state},
+          {"attachment_bytes", file.opaque.attachment}};
 }
 
 inline FileRecord parse_file_record(const Field& entry) {
-  FileRecord file{entry["name"].text(), entry["bytes"].count(), entry["checksums"].text(),
-                  entry["state_bytes"].count(max_state_bytes)};
+  FileRecord file{entry["name"].text(), entry["bytes"].count(), entry["checksums"].text()};
+  file.opaque.state = entry["state_bytes"].count(max_state_bytes);
+  if (entry.has("attachment_bytes"))
+    file.opaque.attachment = entry["attachment_bytes"].count(file.bytes);
   require_plain_name(file.name);
   if (file.checksums.size() !=
       checksum_digits * static_cast<std::size_t>(divide_up(file.bytes, chunk_bytes))) {

@@ -52,13 +52,10 @@ class Reader {
 
   /// Appends the trainer's own bytes that one rank saved.
   void want_state(std::size_t file, std::string& state) {
-    const Extent all{0, manifest_.files[file].state_bytes};
-    if (all.empty()) return;
-    requests_[file].push_back({std::string(state_tensor), "U8", all, all,
-                               [&](std::int64_t /*first*/, std::span<const std::byte> bytes) {
-                                 state.append(reinterpret_cast<const char*>(bytes.data()),
-                                              bytes.size());
-                               }});
+    want_opaque(file, state_tensor, manifest_.files[file].opaque.state, state);
+  }
+  void want_attachment(std::size_t file, std::string& attachment) {
+    want_opaque(file, attachment_tensor, manifest_.files[file].opaque.attachment, attachment);
   }
 
   [[nodiscard]] std::int64_t wanted_bytes() const {
@@ -92,6 +89,19 @@ class Reader {
       requests_[piece.file].push_back({tensor_name(slot.name, param.name), dtype,
                                        slot.values(piece.elements), slot.values(wanted), consume});
     }
+  }
+
+  void want_opaque(std::size_t file, std::string_view tensor, std::int64_t size,
+                   std::string& into) {
+    if (size == 0) return;
+    requests_[file].push_back({std::string(tensor),
+                               "U8",
+                               {0, size},
+                               {0, size},
+                               [&](std::int64_t /*first*/, std::span<const std::byte> bytes) {
+                                 into.append(reinterpret_cast<const char*>(bytes.data()),
+                                             bytes.size());
+                               }});
   }
 
   static Extent locate(const TensorFile& file, const Request& request) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -28,12 +29,14 @@ class Restorer {
                      formatted("'{}' is a checkpoint of another model", folder.string()))),
         reader_(folder, manifest_),
         porter_(state.runtime.backend()),
-        states_(manifest_.files.size()) {
+        states_(manifest_.files.size()),
+        attachment_(state.attachment.lock()) {
     require_same_rule(folder);
     for (std::size_t param = 0; param < saved_.size(); ++param) want(param);
     for (std::size_t file = 0; file < states_.size(); ++file) {
       if (reader_of(file) == state.runtime.rank()) reader_.want_state(file, states_[file]);
     }
+    if (attachment_) read_attachment(folder);
   }
   Restorer(const Restorer&) = delete;
   Restorer& operator=(const Restorer&) = delete;
@@ -45,6 +48,7 @@ class Restorer {
     Resumed resumed{.step = manifest_.step};
     state_.runtime.channel().failing_together([&] {
       reader_.load();
+      if (attachment_) attachment_->unpack(attached_);
       for (std::size_t param = 0; param < saved_.size(); ++param) {
         if (saved_[param]->frozen && is_trained(param)) start_training(param);
       }
@@ -56,7 +60,7 @@ class Restorer {
     }
     restore_counts();
     for (std::size_t file = 0; file < states_.size(); ++file) {
-      if (manifest_.files[file].state_bytes == 0) continue;
+      if (manifest_.files[file].opaque.state == 0) continue;
       states_[file] =
           broadcast_text(state_.runtime.channel(), call, std::move(states_[file]), reader_of(file));
     }
@@ -85,6 +89,15 @@ class Restorer {
         "'{}' has the moments of the rule {}, not those of this optimizer's {}. To take only its "
         "weights, use shardopt export and load_weights",
         folder.string(), shortened(manifest_.rule), rule);
+  }
+
+  /// A rank past those that saved takes the attachment of an earlier one.
+  void read_attachment(const Path& folder) {
+    Reader reader(folder, manifest_);
+    reader.want_attachment(static_cast<std::size_t>(state_.runtime.rank()) % states_.size(),
+                           attached_);
+    reader.load();
+    parsing(folder, [&] { attachment_->require_fit(attached_); });
   }
 
   void want(std::size_t param) {
@@ -140,6 +153,8 @@ class Restorer {
   Reader reader_;
   Porter porter_;
   std::vector<std::string> states_;
+  std::shared_ptr<Attachment> attachment_;
+  std::string attached_;
 };
 
 /// Collective. Runs `check`, and adds to its error on any rank how to resume from an older step.

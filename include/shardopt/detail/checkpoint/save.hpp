@@ -45,15 +45,15 @@ inline Manifest describe(const NamedState& state, bool with_frozen) {
   return manifest;
 }
 
-/// This rank's file, as it lies in memory. It borrows all but the header.
+/// This rank's file, as it lies in memory. It borrows all but the header and the attachment.
 class Shard {
  public:
   Shard(const NamedState& state, const SaveOptions& options) : state_(state), parts_(1) {
     add_slots(4);
     if (options.frozen) add_frozen();
     add_slots(1);
-    add(std::string(state_tensor), "U8", std::ssize(options.state),
-        std::as_bytes(std::span(options.state)).data());
+    if (const auto attachment = state.attachment.lock()) attached_ = attachment->pack();
+    opaque_ = {add_opaque(state_tensor, options.state), add_opaque(attachment_tensor, attached_)};
     header_ = writer_.bytes();
     parts_.front() = std::as_bytes(std::span(header_));
   }
@@ -61,12 +61,18 @@ class Shard {
   Shard& operator=(const Shard&) = delete;
 
   [[nodiscard]] const Parts& parts() const { return parts_; }
+  [[nodiscard]] OpaqueBytes opaque() const { return opaque_; }
 
  private:
   void add(const std::string& name, std::string_view dtype, std::int64_t values,
            const std::byte* data) {
     writer_.add(name, {std::string(dtype), {values}});
     parts_.emplace_back(data, static_cast<std::size_t>(values * dtype_bytes(dtype)));
+  }
+
+  std::int64_t add_opaque(std::string_view name, std::string_view bytes) {
+    add(std::string(name), "U8", std::ssize(bytes), std::as_bytes(std::span(bytes)).data());
+    return std::ssize(bytes);
   }
 
   template <class Visit>
@@ -101,14 +107,17 @@ class Shard {
   const NamedState& state_;
   HeaderWriter writer_;
   std::string header_;
+  std::string attached_;
+  OpaqueBytes opaque_;
   Parts parts_;
 };
 
 /// Collective. Copies the shard to the host, and leaves the rest to a thread.
 inline void save_in_background(const NamedState& state, const Call& call,
-                               std::shared_ptr<Draft> draft, const Parts& parts, Manifest manifest,
+                               std::shared_ptr<Draft> draft, const Shard& shard, Manifest manifest,
                                const SaveOptions& options) {
   Channel& channel = state.runtime.channel();
+  const Parts& parts = shard.parts();
   std::size_t bytes = 0;
   for (const auto part : parts) bytes += part.size();
   Allocation copy;
@@ -123,15 +132,14 @@ inline void save_in_background(const NamedState& state, const Call& call,
   });
 
   auto work = [draft = std::move(draft), copy = std::move(copy), bytes,
-               manifest = std::move(manifest), keep = options.keep,
-               state_bytes = std::ssize(options.state), leads = channel.rank() == 0,
-               timeout = channel.timeout()]() mutable {
+               manifest = std::move(manifest), keep = options.keep, opaque = shard.opaque(),
+               leads = channel.rank() == 0, timeout = channel.timeout()]() mutable {
     std::exception_ptr failure;
     try {
       const auto from_host = [](void* target, const void* source, std::int64_t count) {
         std::memcpy(target, source, static_cast<std::size_t>(count));
       };
-      draft->write({{copy.get(), bytes}}, from_host, state_bytes);
+      draft->write({{copy.get(), bytes}}, from_host, opaque);
     } catch (const FileError&) {
       failure = std::current_exception();
     }
@@ -177,14 +185,14 @@ inline Path save(const NamedState& state, const Path& run, const SaveOptions& op
   });
 
   if (options.background) {
-    save_in_background(state, call, std::move(draft), shard->parts(), std::move(manifest), options);
+    save_in_background(state, call, std::move(draft), *shard, std::move(manifest), options);
   } else {
     const Porter porter(runtime.backend());
     const auto copy = [&](void* target, const void* source, std::int64_t bytes) {
       porter.copy(target, source, bytes);
     };
     together<FileError>(channel, call,
-                        [&] { draft->write(shard->parts(), copy, std::ssize(options.state)); });
+                        [&] { draft->write(shard->parts(), copy, shard->opaque()); });
     together<FileError>(channel, call, [&] {
       if (leads) draft->commit(std::move(manifest), options.keep);
       draft.reset();

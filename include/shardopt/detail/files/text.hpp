@@ -7,12 +7,13 @@
 #include <string_view>
 
 #include "shardopt/detail/files/file.hpp"
+#include "shardopt/detail/formatted.hpp"
 
 namespace shardopt::detail {
 
 /// For quoting what a file holds, which may be of any length.
 inline std::string shortened(std::string_view text, std::size_t limit = 120) {
-  return text.size() <= limit ? std::string(text) : std::string(text.substr(0, limit)) + "...";
+  return formatted("{}{}", text.substr(0, limit), text.size() > limit ? "..." : "");
 }
 
 inline std::string_view trimmed(std::string_view text, std::string_view blanks = " \t\r\n") {

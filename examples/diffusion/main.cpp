@@ -1,0 +1,42 @@
+#include <ATen/Parallel.h>
+#include <fmt/format.h>
+
+#include <exception>
+#include <shardopt/shardopt.hpp>
+
+#include "flags.hpp"
+#include "train.hpp"
+
+namespace diffusion {
+namespace {
+
+void run_rank(const Flags& flags, so::Group& group) {
+  const launch::Recipe recipe = launch::make_recipe(flags.wishes, group.size());
+  const auto trainer_for = []<class Optimizer>(std::type_identity<Optimizer>) {
+    return &train<Optimizer>;
+  };
+  auto* trainer = flags.wishes.adam8bit ? so::with_optimizer_type<so::AnyPrecision, so::Adam8bit>(
+                                              recipe.policies, trainer_for)
+                                        : so::with_optimizer_type(recipe.policies, trainer_for);
+  trainer(flags, recipe, group);
+}
+
+void run(const Flags& flags) {
+  at::set_num_threads(1);  // The network is small: more ranks use the cores better.
+  launch::run(flags.ranks, [&](so::Group& group, int /*local_rank*/) {
+    at::init_num_threads();
+    run_rank(flags, group);
+  });
+}
+
+}  // namespace
+}  // namespace diffusion
+
+int main(int argc, char** argv) try {
+  const auto parsed = diffusion::parse_flags(argc, argv);
+  if (const int* status = std::get_if<int>(&parsed)) return *status;
+  diffusion::run(std::get<diffusion::Flags>(parsed));
+} catch (const std::exception& error) {
+  fmt::print(stderr, "train_diffusion: {}\n", error.what());
+  return 1;
+}

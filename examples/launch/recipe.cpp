@@ -1,0 +1,75 @@
+#include "launch/recipe.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <shardopt/config.hpp>
+
+namespace launch {
+namespace {
+
+namespace so = shardopt;
+
+Recipe from_flags(const Wishes& wishes, int warmup_steps) {
+  const so::ConfigValues& given = wishes.given;
+  const Recipe& usual = wishes.usual;
+  so::Options options = usual.options;
+  options.adam.lr = given.lr.value_or(options.adam.lr);
+  options.schedule = so::schedule::cosine(warmup_steps, wishes.steps);
+  options.max_grad_norm = 1;
+  options.accumulation_steps = given.accumulation_steps.value_or(1);
+  options.loss_scale.initial = 1024;
+  return {{given.stage.value_or(usual.policies.stage),
+           given.precision.value_or(usual.policies.precision),
+           given.offload.value_or(usual.policies.offload)},
+          options,
+          given.batch_size.value_or(usual.batch)};
+}
+
+}  // namespace
+
+std::string Recipe::summary(int ranks) const {
+  return fmt::format("ranks {}, stage {}, {}, offload {}\n", ranks, policies.stage,
+                     to_string(policies.precision), to_string(policies.offload));
+}
+
+std::vector<Samples> Recipe::micro_batches(const so::Group& group, int step) const {
+  const std::int64_t parts = std::int64_t{group.size()} * options.accumulation_steps;
+  const auto start_of = [&](std::int64_t part) {
+    return ((step - 1) * batch) + (part * batch / parts);
+  };
+  std::vector<Samples> own;
+  for (std::int64_t part = group.rank(); part < parts; part += group.size())
+    own.push_back({start_of(part), start_of(part + 1)});
+  return own;
+}
+
+Recipe make_recipe(const Wishes& wishes, int ranks) {
+  const int warmup_steps = std::min(wishes.steps / 10, 100);
+  Recipe own = from_flags(wishes, warmup_steps);
+  if (wishes.config.empty()) return own;
+
+  so::ConfigValues overrides = wishes.given;
+  overrides.ranks = ranks;
+  const so::AdamOptions& adam = own.options.adam;
+  const so::Config config = so::read_config(wishes.config, overrides,
+                                            {.stage = own.policies.stage,
+                                             .precision = own.policies.precision,
+                                             .offload = own.policies.offload,
+                                             .max_grad_norm = own.options.max_grad_norm,
+                                             .accumulation_steps = 1,
+                                             .lr = adam.lr,
+                                             .beta1 = adam.beta1,
+                                             .beta2 = adam.beta2,
+                                             .eps = adam.eps,
+                                             .weight_decay = adam.weight_decay,
+                                             .warmup_steps = warmup_steps,
+                                             .total_steps = std::max(1, wishes.steps)});
+  return {so::policies_of(config),
+          so::options_of(config,
+                         {.schedule = config.schedule.value ? so::Schedule() : own.options.schedule,
+                          .ema = own.options.ema}),
+          config.batch_size.value.value_or(wishes.usual.batch), to_string(config) + "\n"};
+}
+
+}  // namespace launch

@@ -1,0 +1,52 @@
+#pragma once
+
+// A torch::nn::Module has no hooks, and no room for our data. This table lets its code find its
+// unit.
+
+#include <mutex>
+#include <optional>
+#include <string_view>
+#include <unordered_map>
+
+#include "shardopt/detail/libtorch/module_tree.hpp"
+#include "shardopt/detail/require.hpp"
+
+namespace shardopt::detail::libtorch {
+
+class Binding;
+struct Unit;
+
+struct Place {
+  Binding* binding = nullptr;
+  Unit* unit = nullptr;
+};
+
+/// Keeps a module in the table while it lives.
+class Enrolment {
+ public:
+  Enrolment(const Module& module, Place place, std::string_view name) : module_(&module) {
+    const std::scoped_lock lock(mutex);
+    if (places.emplace(module_, place).second) return;
+    fail("Sharded: the module '{}' is sharded already. Each rank must make its own", name);
+  }
+  Enrolment(const Enrolment&) = delete;
+  Enrolment& operator=(const Enrolment&) = delete;
+
+  ~Enrolment() {
+    const std::scoped_lock lock(mutex);
+    places.erase(module_);
+  }
+
+  static std::optional<Place> find(const Module& module) {
+    const std::scoped_lock lock(mutex);
+    const auto found = places.find(&module);
+    return found == places.end() ? std::nullopt : std::optional(found->second);
+  }
+
+ private:
+  static inline std::mutex mutex;
+  static inline std::unordered_map<const Module*, Place> places;
+  const Module* module_;
+};
+
+}  // namespace shardopt::detail::libtorch

@@ -1,0 +1,42 @@
+#pragma once
+
+// LibTorch's types and devices, and shardopt's.
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/types.h>
+
+#include <cstdint>
+
+#include "shardopt/detail/require.hpp"
+#include "shardopt/device.hpp"
+#include "shardopt/numbers.hpp"
+#include "shardopt/shape.hpp"
+
+namespace shardopt::detail::libtorch {
+
+inline torch::TensorOptions tensor_options(DType type, const Device& device) {
+  const auto sixteen_bits = type == DType::fp16 ? torch::kFloat16 : torch::kBFloat16;
+  const auto options = torch::dtype(type == DType::fp32 ? torch::kFloat32 : sixteen_bits);
+  if (device.kind() == DeviceKind::cpu) return options.device(torch::kCPU);
+  return options.device(torch::kCUDA, static_cast<torch::DeviceIndex>(device.index()));
+}
+
+inline torch::IntArrayRef sizes(const Shape& shape) { return {shape.begin(), shape.end()}; }
+
+/// Dense, and on the CPU.
+inline torch::Tensor on_host(const torch::Tensor& tensor, torch::ScalarType type) {
+  return tensor.detach().to(torch::kCPU, type).contiguous();
+}
+
+inline void* current_stream(torch::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
+}
+
+/// A lease orders its buffers on one stream, so work on another could read them too early.
+inline void require_current_stream(const Device& device) {
+  if (device.kind() == DeviceKind::cpu) return;
+  if (current_stream(tensor_options(DType::fp32, device).device()) == device.stream()) return;
+  fail("LibTorch's current stream on {} is not the one in Options::device", to_string(device));
+}
+
+}  // namespace shardopt::detail::libtorch

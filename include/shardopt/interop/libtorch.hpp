@@ -1,0 +1,141 @@
+#pragma once
+
+// Shards a torch::nn::Module. Link shardopt::libtorch. docs/libtorch.md shows how.
+
+#include <torch/nn/module.h>
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shardopt/detail/libtorch/binding.hpp"
+#include "shardopt/detail/libtorch/module_tree.hpp"
+#include "shardopt/detail/libtorch/visit.hpp"
+#include "shardopt/model.hpp"
+#include "shardopt/snapshot.hpp"
+
+namespace shardopt::libtorch {
+
+struct DescribeOptions {
+  /// The modules that become units, by name. In "blocks.*", the star is any one part of a name.
+  std::vector<std::string> units{};
+  /// A parameter's own settings. One that requires no gradient is frozen in any case.
+  std::function<ParamOptions(const std::string& name, const torch::Tensor& param)> param_options{};
+};
+
+/// Local. The Model of a module. A parameter goes to the innermost unit that encloses it under all
+/// its names, and the module itself is the outermost unit, "(root)".
+/// Throws UsageError for a pattern that matches nothing, or a parameter that cannot be sharded.
+inline Model describe(const torch::nn::Module& module, const DescribeOptions& options = {}) {
+  namespace lt = detail::libtorch;
+  const std::vector<lt::NamedModule> modules = lt::list_modules(module);
+  std::set<const lt::Module*> chosen{&module};
+  for (const std::string& pattern : options.units) {
+    bool matched = false;
+    for (const lt::NamedModule& named : modules) {
+      if (named.module == &module || !lt::matches(pattern, named.name)) continue;
+      chosen.insert(named.module);
+      matched = true;
+    }
+    if (!matched) detail::fail("describe: no module has a name like '{}'", pattern);
+  }
+
+  Model model;
+  std::map<const lt::Module*, UnitId> units;
+  for (const lt::NamedModule& named : modules) {
+    if (chosen.erase(named.module) > 0) units[named.module] = model.add_unit(named.name);
+  }
+  const std::vector<lt::NamedParam> params = lt::list_params(modules);
+  lt::require_shardable(params);
+  for (const auto& [tensor, names, lineage] : params) {
+    const auto innermost =
+        std::find_if(lineage.rbegin(), lineage.rend(),
+                     [&](const lt::Module* each) { return units.contains(each); });
+    ParamOptions own =
+        options.param_options ? options.param_options(names.front(), tensor) : ParamOptions();
+    own.frozen = own.frozen || !tensor.requires_grad();
+    const ParamId id = model.add_param(units[*innermost], names.front(), tensor.sizes(), own);
+    for (auto alias = names.begin() + 1; alias != names.end(); ++alias) model.add_alias(id, *alias);
+  }
+  return model;
+}
+
+/// Runs `body` while the module's unit has its weights, and returns its result. Collective at stage
+/// 3. For a module that is no unit, or is not sharded, it only runs `body`.
+template <class Body>
+auto within(const torch::nn::Module& module, Body&& body) {
+  return detail::libtorch::during(detail::libtorch::Visit(module), std::forward<Body>(body));
+}
+
+/// `module->forward(args...)`, within the module.
+template <class ModulePointer, class... Args>
+auto call(ModulePointer&& module, Args&&... args) {
+  return within(*module, [&] { return module->forward(std::forward<Args>(args)...); });
+}
+
+struct BackwardOptions {
+  /// Keeps all forward passes since the last backward one, for another loss.
+  bool retain_graph = false;
+};
+
+/// Moves a module's parameters into an optimizer. From then on a parameter has values only within
+/// its unit, and LibTorch throws an error with its name if it is read elsewhere. The optimizer and
+/// the module must outlive this, and stay where they are. Movable.
+class Sharded {
+ public:
+  /// Collective. Every rank gives a module of its own, which the optimizer's model describes. Rank
+  /// 0's weights and buffers win. All move to the optimizer's device and, but for buffers of
+  /// integers or doubles, to its precision. `save` and `resume` now carry the buffers too.
+  /// Throws UsageError on all ranks if a module does not fit, or weights have been set before.
+  template <class Optimizer>
+  Sharded(Optimizer& optimizer, torch::nn::Module& module)
+      : binding_(std::make_unique<detail::libtorch::Binding>(
+            std::make_unique<detail::libtorch::LenderOf<Optimizer>>(optimizer), module)) {}
+
+  /// Local. The type and device that the module's inputs need.
+  [[nodiscard]] torch::TensorOptions tensor_options() const { return binding().tensor_options(); }
+
+  /// In place of `loss.backward()`. It applies the loss scale, and goes back through every unit
+  /// that has run with gradients enabled since the last such call. Collective from stage 2 on; a
+  /// rank with no loss passes `{}`.
+  void backward(const torch::Tensor& loss, const BackwardOptions& options = {}) {
+    binding().backward(loss, options.retain_graph);
+  }
+
+  /// Runs `body` with no gradients, while units show the moving average. Every unit that it enters
+  /// is collective.
+  template <class Body>
+  auto with_ema(Body&& body) {
+    return detail::libtorch::during(detail::libtorch::EmaVisit(binding()),
+                                    std::forward<Body>(body));
+  }
+
+  /// Local. Runs `body` with no gradients, while the whole module shows the optimizer's snapshot.
+  template <class T, class Body>
+  auto with_snapshot(const Snapshot<T>& snapshot, Body&& body) {
+    return detail::libtorch::during(detail::libtorch::SnapshotVisit(binding(), snapshot),
+                                    std::forward<Body>(body));
+  }
+
+  /// Collective. Gives every rank's module the whole master weights, in the types and on the
+  /// devices that it had. It is then an ordinary module, and this object has no further use.
+  void unshard() {
+    binding().fill_module();
+    binding_.reset();
+  }
+
+ private:
+  [[nodiscard]] detail::libtorch::Binding& binding() const {
+    if (!binding_) detail::fail("this Sharded was moved from, or has unsharded its module");
+    return *binding_;
+  }
+
+  std::unique_ptr<detail::libtorch::Binding> binding_;
+};
+
+}  // namespace shardopt::libtorch
