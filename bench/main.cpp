@@ -2,6 +2,13 @@
 #include <fmt/core.h>
 
 #include <exception>
+#include <shardopt/run_ranks.hpp>
+
+#include "ranks.hpp"
+
+void bench::on_ranks(const std::function<void(const Seat&)>& body) {
+  shardopt::run_ranks(2, [&](shardopt::Group& group) { body({group, group.rank() == 0}); });
+}
 
 int main(int argc, char** argv) try {
   benchmark::Initialize(&argc, argv);

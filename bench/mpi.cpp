@@ -24,6 +24,9 @@ void beside_mpi(benchmark::State& state, const Work& work, const MpiCall& mpi_ca
 }
 
 void reduce_scatter(benchmark::State& state) {
+  // MPI's reduce-scatter allocates in every call. Keeping that memory spares it the page faults.
+  mallopt(M_MMAP_MAX, 0);                                      // NOLINT(concurrency-mt-unsafe)
+  mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());  // NOLINT(concurrency-mt-unsafe)
   so::mpi::Group group(MPI_COMM_WORLD, {.shared_windows = state.range(1) != 0});
   Rank rank(group, state.range(0));
   const auto count = static_cast<int>(state.range(0) / 4 / group.size());
@@ -65,27 +68,5 @@ void configure(benchmark::internal::Benchmark* cases) {
 BENCHMARK(reduce_scatter)->Apply(configure);
 BENCHMARK(all_gather)->Apply(configure);
 
-class Silent final : public benchmark::BenchmarkReporter {
-  bool ReportContext(const Context& /*context*/) override { return true; }
-  void ReportRuns(const std::vector<Run>& /*runs*/) override {}
-};
-
 }  // namespace
 }  // namespace bench
-
-int main(int argc, char** argv) try {
-  // MPI's reduce-scatter allocates in every call. Keeping that memory spares it the page faults.
-  mallopt(M_MMAP_MAX, 0);                                      // NOLINT(concurrency-mt-unsafe)
-  mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());  // NOLINT(concurrency-mt-unsafe)
-  int provided = 0;
-  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided);
-  benchmark::Initialize(&argc, argv);
-  if (benchmark::ReportUnrecognizedArguments(argc, argv)) MPI_Abort(MPI_COMM_WORLD, 1);
-  bench::Silent silent;
-  benchmark::RunSpecifiedBenchmarks(shardopt::detail::mpi::rank_in(MPI_COMM_WORLD) == 0 ? nullptr
-                                                                                        : &silent);
-  MPI_Finalize();
-} catch (const std::exception& error) {
-  fmt::print(stderr, "{}\n", error.what());
-  MPI_Abort(MPI_COMM_WORLD, 1);
-}

@@ -1,5 +1,7 @@
 #include "probes.hpp"
 
+#include <benchmark/benchmark.h>
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "probes.cpp"
 #include <hwy/cache_control.h>
@@ -24,13 +26,14 @@ HWY_INLINE auto load_halves(const void* array, std::int64_t index) {
                        hn::Load(Halves(), static_cast<const std::uint16_t*>(array) + index));
 }
 
-void update_streams(const UpdateJob& given, Extent elements) {
+void update_streams(const UpdateJob& given, Extent elements, const void* narrow_gradient) {
   const UpdateJob job = given;
   const auto width = static_cast<std::int64_t>(hn::Lanes(Words()));
   // The compiler cannot know that this is 0, so it keeps every load and store.
   const auto zero = hn::Set(Words(), job.gradient_scale < 0 ? 1 : 0);
   for (std::int64_t i = elements.begin; i < elements.end; i += width) {
-    const auto nothing = hn::And(load(job.gradient, i), zero);
+    const auto nothing = hn::And(
+        narrow_gradient != nullptr ? load_halves(narrow_gradient, i) : load(job.gradient, i), zero);
     const auto master = hn::Or(load(job.master, i), nothing);
     for (void* moment : {job.moments[0], job.moments[1]}) {
       hn::Store(hn::Or(load(moment, i), nothing), Words(), static_cast<std::uint32_t*>(moment) + i);
@@ -49,6 +52,14 @@ void update_streams(const UpdateJob& given, Extent elements) {
     }
   }
   hwy::FlushStream();
+}
+
+std::uint32_t read_stream(const void* halves, Extent elements) {
+  const auto width = static_cast<std::int64_t>(hn::Lanes(Words()));
+  auto bits = hn::Zero(Words());
+  for (std::int64_t i = elements.begin / 2; i < elements.end / 2; i += width)
+    bits = hn::Or(bits, load(halves, i));
+  return hn::GetLane(bits);
 }
 
 void reduce_streams(const ReduceJob& given, Extent elements) {
@@ -75,10 +86,16 @@ HWY_AFTER_NAMESPACE();
 namespace bench {
 
 HWY_EXPORT(update_streams);
+HWY_EXPORT(read_stream);
 HWY_EXPORT(reduce_streams);
 
-void probe_update(const shardopt::detail::UpdateJob& job, shardopt::detail::Extent elements) {
-  HWY_DYNAMIC_DISPATCH(update_streams)(job, elements);
+void probe_update(const shardopt::detail::UpdateJob& job, shardopt::detail::Extent elements,
+                  const shardopt::bfloat16* narrow_gradient) {
+  HWY_DYNAMIC_DISPATCH(update_streams)(job, elements, narrow_gradient);
+}
+
+void probe_read(const shardopt::bfloat16* values, shardopt::detail::Extent elements) {
+  benchmark::DoNotOptimize(HWY_DYNAMIC_DISPATCH(read_stream)(values, elements));
 }
 
 void probe_reduce(const shardopt::detail::ReduceJob& job, shardopt::detail::Extent elements) {

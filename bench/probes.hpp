@@ -7,7 +7,10 @@
 
 namespace bench {
 
-void probe_update(const shardopt::detail::UpdateJob& job, shardopt::detail::Extent elements);
+/// Reads `narrow_gradient` instead of the job's, if there is one.
+void probe_update(const shardopt::detail::UpdateJob& job, shardopt::detail::Extent elements,
+                  const shardopt::bfloat16* narrow_gradient = nullptr);
+void probe_read(const shardopt::bfloat16* values, shardopt::detail::Extent elements);
 void probe_reduce(const shardopt::detail::ReduceJob& job, shardopt::detail::Extent elements);
 
 }  // namespace bench

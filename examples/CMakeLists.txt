@@ -32,7 +32,10 @@ if(TARGET shardopt::libtorch)
   find_package(PNG REQUIRED)
   shardopt_add_program(train_diffusion
     SOURCES diffusion/flags.cpp diffusion/main.cpp diffusion/picture.cpp diffusion/shapes.cpp
-    LIBRARIES example_recipe shardopt::checkpoint shardopt::libtorch CLI11::CLI11 PNG::PNG)
+    LIBRARIES example_recipe shardopt::checkpoint shardopt::libtorch CLI11::CLI11)
+  # PNG::PNG also names zlib, and CMake then warns that conda's LibTorch comes with another.
+  target_link_libraries(train_diffusion PRIVATE ${PNG_LIBRARY})
+  target_include_directories(train_diffusion SYSTEM PRIVATE ${PNG_INCLUDE_DIRS})
   # The time goes in LibTorch's kernels.
   set_source_files_properties(diffusion/flags.cpp diffusion/main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 endif()

@@ -58,6 +58,9 @@ if(TARGET shardopt::libtorch)
   add_simulated_test(libtorch COMMAND libtorch_cuda_tests)
 endif()
 
+shardopt_add_program(step_cost_tests SOURCES gpusim/step_cost.cpp LIBRARIES gpu_support ${CMAKE_DL_LIBS})
+add_simulated_test(step_cost COMMAND step_cost_tests)
+
 # Machines that the default one does not stand for. Tests that need one skip themselves elsewhere.
 add_simulated_test(no_peer_access COMMAND gpu_tests "--test-case=*cannot read each other*"
   ENVIRONMENT GPUSIM_PEER_ACCESS=no)

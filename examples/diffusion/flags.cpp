@@ -11,6 +11,7 @@ namespace {
 /// These files are written last, and a mistake should not cost the run.
 std::string has_a_folder(const std::string& path) {
   const std::filesystem::path folder = std::filesystem::absolute(path).parent_path();
+  if (std::filesystem::is_directory(path)) return path + " is a folder";
   return is_directory(folder) ? "" : "there is no folder " + folder.string();
 }
 

@@ -15,7 +15,7 @@ struct Flags {
       .usual = {.policies = {3, shardopt::DType::fp32, shardopt::OffloadKind::none},
                 .options = {.adam = {.lr = 2e-3, .beta2 = 0.99}},
                 .batch = 32},
-      .steps = 1500};
+      .steps = 2500};
   bool train_encoder = false;
   /// 0 trains the denoiser's own weights.
   int lora_rank = 0;

@@ -86,16 +86,17 @@ struct Denoiser : nn::Module {
       : head(register_module("head", std::make_shared<Conv>(32, 12, lora_rank))) {
     constexpr std::array<std::int64_t, 5> in = {12, 32, 48, 48, 32};
     constexpr std::array<std::int64_t, 5> out = {32, 48, 48, 32, 32};
-    for (std::size_t i = 0; i < blocks.size(); ++i)
+    for (std::size_t i = 0; i < blocks.size(); ++i) {
       blocks[i] = list->register_module(std::to_string(i),
                                         std::make_shared<Block>(in[i], out[i], lora_rank));
+    }
   }
 
-  /// `level` is each image's noise, from 0 to 1.
+  /// `level` is each image's noise, from 0 to 1, in fp32.
   Tensor forward(const Tensor& noisy, const Tensor& level, const Tensor& caption) {
     const Tensor angles = level.unsqueeze(1) * frequencies;
-    const Tensor condition =
-        torch::silu(time(torch::cat({angles.sin(), angles.cos()}, 1)) + text(caption));
+    const Tensor condition = torch::silu(
+        time(torch::cat({angles.sin(), angles.cos()}, 1).to(noisy.dtype())) + text(caption));
     const auto doubled = [](const Tensor& x) {
       return torch::upsample_nearest2d(x, {2 * x.size(2), 2 * x.size(3)});
     };
@@ -121,8 +122,7 @@ struct TextToImage : nn::Module {
   [[nodiscard]] Tensor forward(const Tensor& noisy, const Tensor& level,
                                const Tensor& words) const {
     const Tensor caption = call(encoder, words);
-    return call(denoiser, noisy.to(caption.dtype()), level.to(caption.dtype()), caption)
-        .to(torch::kFloat32);
+    return call(denoiser, noisy.to(caption.dtype()), level, caption).to(torch::kFloat32);
   }
 };
 

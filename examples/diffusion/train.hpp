@@ -56,7 +56,7 @@ struct Work {
 };
 
 /// This rank's micro-batches of a step. An empty one still goes through the units.
-inline Work forward_backward(const TextToImage& model, so::libtorch::Sharded& sharded,
+inline Work forward_backward(const TextToImage& model, so::libtorch::ShardedModule& sharded,
                              const Flags& flags,
                              const std::vector<launch::Samples>& micro_batches) {
   Work work;
@@ -85,12 +85,13 @@ void train(const Flags& flags, const launch::Recipe& recipe, so::Group& group) {
       group,
       so::libtorch::describe(*model, {.units = {"encoder", "denoiser", "denoiser.blocks.*"}}),
       recipe.options);
-  so::libtorch::Sharded sharded(opt, *model);
+  so::libtorch::ShardedModule sharded(opt, *model);
   const int done = start(flags, opt);
   const bool leads = group.rank() == 0;
-  if (leads)
+  if (leads) {
     fmt::print("{}{}\n{}\n", recipe.explanation, recipe.summary(group.size()),
                to_string(opt.memory()));
+  }
   if (leads && done > 0) fmt::print("resumed after step {}\n", done);
 
   const int steps = flags.wishes.steps;

@@ -27,7 +27,8 @@ std::variant<Flags, int> parse_flags(int argc, const char* const* argv) {
       ->needs(checkpoint);
   app.add_option("--init", flags.init,
                  "GPT-2 weights to start from, in safetensors. They decide the model's size");
-  app.add_option("--export", flags.export_to, "Safetensors file for the weights at the end");
+  app.add_option("--export", flags.export_to, "Safetensors file for the weights at the end")
+      ->check(!CLI::ExistingDirectory);
   count("--context", flags.context, "Tokens per sequence", 1, 1 << 16);
   count("--width", model.width, "Width of the model", 1, 1 << 16)->excludes("--init");
   const CLI::Option* heads =

@@ -67,9 +67,10 @@ inline void add_flags(CLI::App& app, Wishes& wishes) {
   app.add_option("--steps", wishes.steps, "Steps to take, those before a resume included")
       ->check(CLI::Range(0, 1'000'000'000));
   app.callback([&] {
-    if (given.offload == shardopt::OffloadKind::cpu_all && given.stage.value_or(3) != 3)
+    if (given.offload == shardopt::OffloadKind::cpu_all && given.stage.value_or(3) != 3) {
       throw CLI::ValidationError("--offload cpu-all",
                                  "needs --stage 3. Use --offload cpu below that");
+    }
   });
 }
 

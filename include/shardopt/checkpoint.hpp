@@ -48,7 +48,8 @@ std::optional<Resumed> resume(Optimizer& optimizer, const std::filesystem::path&
 }
 
 /// As `set_weight` for every parameter, from a safetensors file, an index of several, or their
-/// folder. Each rank reads its own part, so all must see `path`.
+/// folder. Each rank reads its own part, so all must see `path`. Only a read that fails after all
+/// headers have passed leaves weights partly loaded, and that fails the group.
 template <Checkpointable Optimizer>
 LoadedWeights load_weights(Optimizer& optimizer, const std::filesystem::path& path,
                            const LoadOptions& options = {}) {

@@ -21,9 +21,10 @@ namespace detail::config {
 
 template <class T>
 const T& filled(std::string_view name, const Setting<T>& setting) {
-  if (!setting.value)
+  if (!setting.value) {
     fail("{} has no value yet ({}). Give it to read_config, or write it into the file", name,
          setting.source);
+  }
   return *setting.value;
 }
 
@@ -94,9 +95,10 @@ inline Options options_of(const Config& config, Options options = {}) {
                         filled("consecutive_hysteresis", config.consecutive_hysteresis),
                         std::max(filled("min_loss_scale", config.min_loss_scale), 0x1p-126)};
   if (!config.schedule.value) return options;
-  if (options.schedule)
+  if (options.schedule) {
     detail::fail("there is a schedule both in the options and in {}. Remove one",
                  config.schedule.source);
+  }
   options.schedule = detail::config::make_schedule(config);
   return options;
 }

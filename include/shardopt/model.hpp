@@ -168,6 +168,6 @@ class Model {
 }  // namespace shardopt
 
 template <class Tag>
-struct std::hash<shardopt::Id<Tag>> {
+struct std::hash<shardopt::Id<Tag>> {  // NOLINT(*-std-namespace-modification): it is our type
   std::size_t operator()(const shardopt::Id<Tag>& id) const noexcept { return id.index(); }
 };

@@ -43,7 +43,8 @@ class Group : public shardopt::Group {
   [[nodiscard]] int local_size() const { return own_connector().neighbourhood().local_size; }
 
  private:
-  friend void run(MPI_Comm, const std::function<void(Group&)>&, const GroupOptions&);
+  friend void run(MPI_Comm comm, const std::function<void(Group&)>& body,
+                  const GroupOptions& options);
 
   Group(const std::shared_ptr<detail::mpi::MpiChannel>& channel, const GroupOptions& options)
       : shardopt::Group(channel,

@@ -32,35 +32,6 @@ using Bytes = hn::Rebind<std::uint8_t, Floats>;
 using Vector = hn::Vec<Floats>;
 inline constexpr auto width = static_cast<std::int32_t>(hn::MaxLanes(Floats()));
 
-/// The number type of update rules. MulAdd is never used: it is fused on some targets only.
-struct Lanes {
-  Lanes() = default;
-  explicit Lanes(Vector lanes) : vector(lanes) {}
-  explicit Lanes(float value) : vector(hn::Set(Floats(), value)) {}
-
-  Vector vector;
-};
-
-inline Lanes operator+(const Lanes& a, const Lanes& b) {
-  return Lanes(hn::Add(a.vector, b.vector));
-}
-inline Lanes operator-(const Lanes& a, const Lanes& b) {
-  return Lanes(hn::Sub(a.vector, b.vector));
-}
-inline Lanes operator*(const Lanes& a, const Lanes& b) {
-  return Lanes(hn::Mul(a.vector, b.vector));
-}
-inline Lanes operator/(const Lanes& a, const Lanes& b) {
-  return Lanes(hn::Div(a.vector, b.vector));
-}
-inline Lanes sqrt(const Lanes& a) { return Lanes(hn::Sqrt(a.vector)); }
-inline Lanes abs(const Lanes& a) { return Lanes(hn::Abs(a.vector)); }
-inline Lanes min(const Lanes& a, const Lanes& b) { return Lanes(hn::Min(a.vector, b.vector)); }
-inline Lanes max(const Lanes& a, const Lanes& b) { return Lanes(hn::Max(a.vector, b.vector)); }
-inline Lanes copysign(const Lanes& magnitude, const Lanes& sign) {
-  return Lanes(hn::CopySign(magnitude.vector, sign.vector));
-}
-
 HWY_INLINE Vector load(const float* from) { return hn::LoadU(Floats(), from); }
 
 HWY_INLINE Vector load(const bfloat16* from) {

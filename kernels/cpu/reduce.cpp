@@ -1,7 +1,7 @@
 // The fused reduce-scatter, and the local sum of contributions.
 
 #include <algorithm>
-#include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -14,7 +14,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "lanes-inl.hpp"
+#include "strip-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardopt::detail::tuned::HWY_NAMESPACE {
@@ -23,33 +23,6 @@ namespace {
 #ifdef SHARDOPT_SIMD
 
 using Doubles = hn::ScalableTag<double>;
-
-/// Vectors per loop iteration, over which the cost of walking the sources is spread.
-constexpr std::int32_t unroll = 4;
-using Strip = std::array<Lanes, unroll>;
-
-template <class T>
-HWY_INLINE Strip load_strip(const T* from) {
-  Strip strip;
-  for (std::size_t k = 0; k < strip.size(); ++k) strip[k] = Lanes(load(from + (k * width)));
-  return strip;
-}
-
-HWY_INLINE Strip operator+(const Strip& a, const Strip& b) {
-  Strip sum;
-  for (std::size_t k = 0; k < sum.size(); ++k) sum[k] = a[k] + b[k];
-  return sum;
-}
-
-template <class T>
-HWY_INLINE Strip sum_of_run(const Sources& sources, int first, std::int64_t index) {
-  Strip run = load_strip(sources.at<T>(first) + index);
-  const int end = std::min(first + sources.run_length, sources.count);
-  for (int source = first + 1; source < end; ++source) {
-    run = run + load_strip(sources.at<T>(source) + index);
-  }
-  return run;
-}
 
 /// A float's square is exact as a double, so whether MulAdd is fused does not matter here.
 HWY_INLINE void add_squares(Vector values, double* lanes) {
@@ -62,40 +35,44 @@ HWY_INLINE void add_squares(Vector values, double* lanes) {
   hn::Store(hn::MulAdd(upper, upper, hn::Load(doubles, next)), doubles, next);
 }
 
-double fold(portable::NormLanes& lanes) {
+/// Lanes from `used` on, a power of two, stand for zeros.
+double fold(portable::NormLanes& lanes, std::size_t used) {
   const Doubles doubles;
   constexpr std::size_t step = width / 2;
-  for (std::size_t half = norm_lanes / 2; half >= step; half /= 2) {
+  for (std::size_t half = used / 2; half >= step; half /= 2) {
     for (std::size_t i = 0; i < half; i += step) {
       hn::Store(hn::Add(hn::Load(doubles, &lanes[i]), hn::Load(doubles, &lanes[i + half])), doubles,
                 &lanes[i]);
     }
   }
-  return portable::fold(lanes, step);
+  return portable::fold(lanes, std::min(step, used));
 }
 
 template <class T, bool streaming>
 HWY_FLATTEN void reduce_tiles(const ReduceJob& job, Extent tiles) {
   const Sources sources = job.sources;
   const bool accumulate = job.accumulate;
+  float* const sum = job.sum;
   for (std::int64_t index = tiles.begin; index < tiles.end; ++index) {
     const Tile tile = job.tiles[index];
-    float* sum = job.sum + tile.offset;
-    HWY_ALIGN portable::NormLanes lanes{};
+    const std::size_t used =
+        std::bit_ceil(static_cast<std::size_t>(std::min(tile.count, norm_lanes)));
+    HWY_ALIGN portable::NormLanes lanes;
+    std::fill_n(lanes.begin(), used, 0);
     std::int32_t i = 0;
-    for (; i + (unroll * width) <= tile.count; i += unroll * width) {
-      Strip total = sum_of_run<T>(sources, 0, tile.offset + i);
+    for (; i + Strip::size <= tile.count; i += Strip::size) {
+      const std::int64_t at = tile.offset + i;
+      Strip total = sum_of_run<T>(sources, 0, at);
       for (int first = sources.run_length; first < sources.count; first += sources.run_length) {
-        total = total + sum_of_run<T>(sources, first, tile.offset + i);
+        total = total + sum_of_run<T>(sources, first, at);
       }
-      if (accumulate) total = load_strip(sum + i) + total;
-      for (std::size_t k = 0; k < total.size(); ++k) {
-        store<streaming>(total[k].vector, sum + i + (k * width));
-        add_squares(total[k].vector, lanes.data() + (i % norm_lanes) + (k * width));
-      }
+      if (accumulate) total = load_strip(sum + at) + total;
+      if (sum != nullptr) store_strip<streaming>(total, sum + at);
+      for (std::size_t k = 0; k < Strip::vectors; ++k)
+        add_squares(total.parts[k], lanes.data() + (i % norm_lanes) + (k * width));
     }
     portable::reduce_rest<T>(job, tile, i, lanes);
-    portable::report<T>(job, index, fold(lanes));
+    portable::report<T>(job, index, fold(lanes, used));
   }
   if (streaming) hwy::FlushStream();
 }

@@ -15,7 +15,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "lanes-inl.hpp"
+#include "strip-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardopt::detail::tuned::HWY_NAMESPACE {
@@ -24,31 +24,38 @@ namespace {
 #ifdef SHARDOPT_SIMD
 
 template <class T, bool streaming>
-HWY_INLINE void hand_on(const UpdateJob& job, std::int64_t i, const Lanes& weight) {
+HWY_INLINE void hand_on(const UpdateJob& job, std::int64_t i, const Strip& weight) {
   if (job.ema != nullptr)
-    store(averaged(Lanes(load(job.ema + i)), weight, job.ema_rate).vector, job.ema + i);
-  store<streaming>(weight.vector, static_cast<T*>(job.weights) + i);
+    store_strip(averaged(load_strip(job.ema + i), weight, job.ema_rate), job.ema + i);
+  store_strip<streaming>(weight, static_cast<T*>(job.weights) + i);
+}
+
+template <class T>
+HWY_INLINE Strip gradient_at(const UpdateJob& job, std::int64_t i) {
+  if (job.sources.count == 0) return load_strip(job.gradient + i);
+  return job.sources.type == DType::fp32 ? sum_of_run<float>(job.sources, 0, i)
+                                         : sum_of_run<T>(job.sources, 0, i);
 }
 
 template <class Rule, class T, bool streaming>
-HWY_INLINE void update_vector(const UpdateJob& job, std::int64_t i,
-                              const typename Rule::Coefficients& coefficients, Lanes* moments) {
-  Lanes weight(load(job.master + i));
-  const Lanes gradient = Lanes(load(job.gradient + i)) * Lanes(job.gradient_scale);
+HWY_INLINE void update_strip(const UpdateJob& job, std::int64_t i,
+                             const typename Rule::Coefficients& coefficients, Strip* moments) {
+  const Strip gradient = gradient_at<T>(job, i) * Strip(job.gradient_scale);
+  Strip weight = load_strip(job.master + i);
   Rule::update(coefficients, gradient, weight, moments);
-  store(weight.vector, job.master + i);
+  store_strip(weight, job.master + i);
   hand_on<T, streaming>(job, i, weight);
 }
 
 template <class Rule, class T, bool streaming>
 HWY_INLINE void update_block(const UpdateJob& job, std::int64_t first,
                              const typename Rule::Coefficients& coefficients) {
-  for (std::int64_t i = first; i < first + block_elements; i += width) {
+  for (std::int64_t i = first; i < first + block_elements; i += Strip::size) {
     const auto stored = [&](std::size_t k) { return static_cast<float*>(job.moments[k]) + i; };
-    std::array<Lanes, Rule::moments.size()> moments;
-    for (std::size_t k = 0; k < moments.size(); ++k) moments[k] = Lanes(load(stored(k)));
-    update_vector<Rule, T, streaming>(job, i, coefficients, moments.data());
-    for (std::size_t k = 0; k < moments.size(); ++k) store(moments[k].vector, stored(k));
+    std::array<Strip, Rule::moments.size()> moments;
+    for (std::size_t k = 0; k < moments.size(); ++k) moments[k] = load_strip(stored(k));
+    update_strip<Rule, T, streaming>(job, i, coefficients, moments.data());
+    for (std::size_t k = 0; k < moments.size(); ++k) store_strip(moments[k], stored(k));
   }
 }
 
@@ -57,34 +64,32 @@ template <class Rule, class T, bool streaming>
 HWY_INLINE void update_coded_block(const UpdateJob& job, std::int64_t first,
                                    const typename Rule::Coefficients& coefficients) {
   constexpr std::size_t count = Rule::moments.size();
-  const auto codes = [&](std::size_t k, std::size_t vector) {
-    return static_cast<Code*>(job.moments[k]) + first + (vector * width);
+  const auto start_of = [&](std::size_t strip) {
+    return first + static_cast<std::int64_t>(strip * Strip::size);
   };
-  std::array<std::array<Lanes, count>, block_elements / width> fresh;
-  std::array<Lanes, count> old_peaks;
-  std::array<Lanes, count> largest;
-  for (std::size_t k = 0; k < count; ++k) {
-    old_peaks[k] = Lanes(job.peaks[k][first / block_elements]);
-    largest[k] = Lanes(0.0F);
-  }
-  for (std::size_t vector = 0; vector < fresh.size(); ++vector) {
-    std::array<Lanes, count> moments;
+  const auto codes = [&](std::size_t k, std::size_t strip) {
+    return static_cast<Code*>(job.moments[k]) + start_of(strip);
+  };
+  const auto peak = [&](std::size_t k) -> float& { return job.peaks[k][first / block_elements]; };
+  std::array<std::array<Strip, count>, block_elements / Strip::size> fresh;
+  for (std::size_t strip = 0; strip < fresh.size(); ++strip) {
+    std::array<Strip, count> moments;
     for (std::size_t k = 0; k < count; ++k)
-      moments[k] = decode(Rule::codings[k], Lanes(load(codes(k, vector))), old_peaks[k]);
-    update_vector<Rule, T, streaming>(job, first + static_cast<std::int64_t>(vector * width),
-                                      coefficients, moments.data());
-    for (std::size_t k = 0; k < count; ++k) {
-      largest[k] = max(largest[k], abs(moments[k]));
-      fresh[vector][k] = moments[k];
-    }
+      moments[k] = decode(Rule::codings[k], load_strip(codes(k, strip)), Strip(peak(k)));
+    update_strip<Rule, T, streaming>(job, start_of(strip), coefficients, moments.data());
+    fresh[strip] = moments;
   }
+  std::array<Strip, count> inverses;
   for (std::size_t k = 0; k < count; ++k) {
-    const Lanes peak = stored_peak(Lanes(hn::MaxOfLanes(Floats(), largest[k].vector)));
-    job.peaks[k][first / block_elements] = hn::GetLane(peak.vector);
-    const Lanes inverse = inverse_of_peak(peak);
-    for (std::size_t vector = 0; vector < fresh.size(); ++vector) {
-      store(encode(Rule::codings[k], fresh[vector][k], inverse).vector, codes(k, vector));
-    }
+    Strip largest(0.0F);
+    for (const auto& moments : fresh) largest = max(largest, abs(moments[k]));
+    const ExactFloat stored = stored_peak(ExactFloat(largest_of(largest)));
+    peak(k) = static_cast<float>(stored);
+    inverses[k] = Strip(static_cast<float>(inverse_of_peak(stored)));
+  }
+  for (std::size_t strip = 0; strip < fresh.size(); ++strip) {
+    for (std::size_t k = 0; k < count; ++k)
+      store_strip(encode(Rule::codings[k], fresh[strip][k], inverses[k]), codes(k, strip));
   }
 }
 
@@ -108,7 +113,8 @@ template <class T>
 void hand_on_tile(const UpdateJob& job, const Tile& tile) {
   const std::int64_t end = tile.offset + tile.count;
   std::int64_t i = tile.offset;
-  for (; i + width <= end; i += width) hand_on<T, false>(job, i, Lanes(load(job.master + i)));
+  for (; i + Strip::size <= end; i += Strip::size)
+    hand_on<T, false>(job, i, load_strip(job.master + i));
   for (; i < end; ++i) portable::hand_on<T>(job, i);
 }
 

@@ -1,3 +1,7 @@
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
 #include "support/checkpoints.hpp"
 
 namespace test {
@@ -62,7 +66,31 @@ TEST_CASE("saving a step again replaces it, also from another world size") {
   train({}, other.model, [&](AnyOptimizer& opt, so::Group&) {
     opt.set_all(1);
     check_error<so::FileError>([&] { save(opt, run); }, {"another model", "folder of its own"});
+    take_step(opt);
+    check_error<so::FileError>([&] { save(opt, run, {.keep = 1}); }, {"another model"});
   });
+}
+
+TEST_CASE(
+    "nothing is written into a checkpoint, or into a folder that another job is saving into") {
+  const TwoUnits m;
+  const ScratchFolder run;
+  train({1}, m.model, [&](AnyOptimizer& opt, so::Group&) {
+    opt.set_all(1);
+    const fs::path saved = save(opt, run);
+    check_error<so::FileError>([&] { save(opt, saved); }, {"is one checkpoint"});
+    check_error<so::FileError>([&] { resume(opt, saved, {.step = 0}); }, {"is one checkpoint"});
+    check_error<so::FileError>([&] { export_weights(opt, saved / "rank-00000.safetensors"); },
+                               {"part of the checkpoint"});
+    check_error<so::FileError>([&] { export_weights(opt, run / "new/"); }, {"Name a file"});
+
+    const int other_job = open(run.c_str(), O_RDONLY);
+    CHECK(flock(other_job, LOCK_EX | LOCK_NB) == 0);
+    check_error<so::FileError>([&] { save(opt, run); }, {"another job"});
+    close(other_job);
+    CHECK(resume(opt, save(opt, run)));
+  });
+  CHECK(list_folder(run) == "step-000000");
 }
 
 TEST_CASE("a save that cannot be right is refused on all ranks, and training goes on") {

@@ -39,6 +39,7 @@ TEST_CASE("inspect, verify and export need only the folder") {
   const std::string shard = run + "/step-000003/rank-00001.safetensors";
   check_command_fails(fmt::format("export {} {} --step 1", run, file), "--trainable-only");
   check_command_fails(fmt::format("export {} {}", run, shard), "part of the checkpoint");
+  check_command_fails("inspect --step step-000010 " + run, "no checkpoint of step 10");
   check_command_fails("inspect " + scratch.string(), "no checkpoint");
   std::string bytes = read_file(shard);
   ++bytes.back();

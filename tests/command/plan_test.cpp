@@ -59,6 +59,17 @@ TEST_CASE("--fit names the setting with the least traffic that fits") {
   check_command_fails(unet + std::string(" --stage 2 --offload cpu-all"), "needs stage 3");
 }
 
+TEST_CASE("a plan says what it leaves out of the model, and what it does not know in the config") {
+  const ScratchFolder folder;
+  write_safetensors(folder / "model", {{"scale", raw_tensor({1}, {1})},
+                                       {"weight", {"F8_E4M3", {2048}, std::string(2048, 'x')}}});
+  write_file(folder / "config", R"({"zero_optimization": {"stage": 2}, "bf16": {"enable": true}})");
+  const std::string text =
+      command(fmt::format("plan {0}/model --ranks 2 --config {0}/config", folder.string()));
+  CHECK(text.find("2.00 KiB in all, such as 'weight' (F8_E4M3)") != std::string::npos);
+  CHECK(text.find("Did you mean bf16.enabled?") != std::string::npos);
+}
+
 TEST_CASE("tables are read as people save them, and grouped by number or by pattern") {
   const ScratchFolder folder;
   const auto plan_of = [&](const std::string& table, const char* flags = "") {
@@ -80,6 +91,8 @@ TEST_CASE("tables are read as people save them, and grouped by number or by patt
   check_command_fails(plan_of(clean, "--frozen '*a'"), "no regular expression");
   check_command_fails(plan_of(clean + "x\t1,024\n"), "line 5");
   check_command_fails(plan_of(clean + "x\t-4\n"), "line 5");
+  check_command_fails(plan_of(clean + "x\t3072x\n"), "line 5");
+  check_command_fails(plan_of("x.weight\tVxD\n" + clean), "line 1");
   check_command_fails(plan_of(clean + clean), "listed twice");
   check_command_fails(plan_of(""), "no tensors");
 }

@@ -15,7 +15,7 @@ Result run(const std::string& arguments) {
   const ScratchFolder folder;
   const std::string line = fmt::format("'{0}' {1} >'{2}/out' 2>'{2}/error'", SHARDOPT_COMMAND,
                                        arguments, folder.string());
-  const int status = std::system(line.c_str());  // NOLINT(concurrency-mt-unsafe)
+  const int status = std::system(line.c_str());  // NOLINT(*-mt-unsafe,*-command-processor)
   return {WEXITSTATUS(status), read_file(folder / "out"), read_file(folder / "error")};
 }
 

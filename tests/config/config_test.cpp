@@ -107,6 +107,7 @@ TEST_CASE("files as people write them give the clean file's result") {
   std::string utf16 = "\xFF\xFE";
   for (const char letter : clean) utf16 += {letter, '\0'};
   const std::string expected = values_of(read(clean));
+  // NOLINTBEGIN(*-missing-comma): long texts
   for (const std::string& text : std::vector<std::string>{
            "\xEF\xBB\xBF" + clean + "\r\n", utf16, "// a\n# b\n/* c\n */" + clean + " // d",
            "{\"gradient_accumulation_steps\": \"8\"\r\n\"bfloat16\": {\"enabled\": \"true\",},\r\n"
@@ -119,6 +120,7 @@ TEST_CASE("files as people write them give the clean file's result") {
            "offload_param_device: none\n"}) {
     CHECK(values_of(read(text)) == expected);
   }
+  // NOLINTEND(*-missing-comma)
   CHECK(has_note(read(R"({"zero_optimization": true})"), "retired form"));
   CHECK(read(R"({"zero_optimization": true})").stage.value == 1);
   CHECK(read(R"({"train_batch_size": 1e14})").batch_size.value == 100'000'000'000'000);
@@ -219,8 +221,8 @@ TEST_CASE("a YAML's JSON is found beside it or from the working folder, and the 
   check_error<so::FileError>(
       [&] { with_json(R"({"zero_optimization": {"stage": 2}})"); },
       {"launch.json:6 deepspeed_config.zero_stage is 3", "ds.json:1 zero_optimization.stage is 2"});
-  check_error<so::FileError>([&] { with_json("distributed_type: DEEPSPEED"); },
-                             {"no DeepSpeed config"});
+  for (const char* other : {"distributed_type: DEEPSPEED", R"({"hidden_size": 768})"})
+    check_error<so::FileError>([&] { with_json(other); }, {"no DeepSpeed config"});
 }
 
 TEST_CASE("keys with no effect are noted, and a misspelt or misplaced one gets a suggestion") {
@@ -262,9 +264,26 @@ TEST_CASE(
   check_refused(R"({"gradient_clipping": 1)", {"expected"});
   check_refused("distributed_type: MEGATRON_LM", {"distributed_type is 'MEGATRON_LM'"});
   check_refused("distributed_type: NO\nmixed_precision: fp8", {"mixed_precision is 'fp8'"});
+  for (const std::string blank : {"{{ stage }}", "{stage}"}) {
+    check_refused("distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: " + blank + "\n",
+                  {"config:3 deepspeed_config.zero_stage is '" + blank, "template"});
+  }
+  check_refused("a: &a {zero_stage: 3}\ndeepspeed_config:\n  <<: *a", {"config:3", "merge"});
+  check_refused("distributed_type: NO\nparallelism_config: {parallelism_config_tp_size: 4}",
+                {"tensor parallelism"});
+  check_refused(R"({"fp16": {"enabled": true}, "tensor_parallel": {"tp": {"tp_size": 4}}})",
+                {"tensor parallelism"});
+  check_refused("deepspeed_config:\n\tzero_stage: 3", {"tabs"});
   check_refused("a: [", {"neither JSON nor YAML"});
   for (const char* text : {"", "{}", "[1]", "some words", R"({"hidden_size": 768})"})
     check_refused(text, {"no DeepSpeed or accelerate config"});
+}
+
+TEST_CASE("a fallback does not turn on a precision that the file has off") {
+  const std::string text = R"({"fp16": {"enabled": "auto"}, "bf16": {"enabled": false}})";
+  CHECK(read(text, {}, {.precision = DType::bf16}).precision.value == DType::fp32);
+  CHECK(read(text, {}, {.precision = DType::fp16}).precision.value == DType::fp16);
+  CHECK(has_note(read(text, {.precision = DType::bf16}), "bf16 overrides false"));
 }
 
 TEST_CASE("size and nesting have limits") {

@@ -27,7 +27,9 @@ TEST_CASE("state takes the documented bytes per parameter") {
     return plan({stage, bf16}, model, {.accumulation_steps = accumulation}, ranks).device.state();
   };
   CHECK(state(0, 1) == 20 * count);
-  CHECK(state(1, 1) == (4 * count) + (16 * count / ranks));
+  CHECK(plan({1, bf16}, model, {}, ranks, {.device = so::DeviceKind::cuda}).device.state() ==
+        (4 * count) + (16 * count / ranks));
+  CHECK(state(1, 1) == (4 * count) + (12 * count / ranks));  // So few CPU ranks store no sum.
   CHECK(state(1, 2) == (6 * count) + (16 * count / ranks));
   CHECK(state(2, 2) == (2 * count) + (16 * count / ranks));
   CHECK(state(3, 2) == 18 * count / ranks);

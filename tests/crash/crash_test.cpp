@@ -224,7 +224,7 @@ TEST_CASE("each rank reads its own part, once to verify and once to load") {
   disk.bytes_read = 0;
   train({4, {1}}, model, [&](AnyOptimizer& opt, so::Group&) { resume(opt, run); });
   // A range ends within a chunk of 1 MiB: 4 ranks each have a header and 3 ranges.
-  CHECK(disk.bytes_read >= 2 * 12 * model.elements());
+  CHECK(disk.bytes_read >= model.elements() * 2 * 12);
   CHECK(disk.bytes_read <= 2 * ((12 * model.elements()) + (4 * 4 << 20)));
   disk.bytes_read = 0;
   train({4, {1}}, model,

@@ -27,11 +27,19 @@ train "${flags[@]}" --stage 1 | grep resumed
 cmp whole.safetensors broken.safetensors
 cmp whole.png broken.png
 
-# LoRA starts where the base ended. Of the 6 micro-batches, 2 are empty.
+# An empty micro-batch changes nothing.
+train --steps 3 --ranks 1
+whole=$(loss_at 3)
+train --steps 3 --ranks 3 --accumulation 2
+less "($(loss_at 3) - $whole) ^ 2" "1e-4 ^ 2"
+
+# LoRA starts exactly where the base ended.
 echo '{"fp16": {"enabled": true}, "gradient_accumulation_steps": 2, "zero_optimization": {"stage": 2}}' >config
-train --steps 2 --init base.safetensors --lora 2 --config config --ranks 3 --export lora.safetensors |
-  grep 'ranks 3, stage 2, fp16'
-less "$(loss_at 1)" "$untrained / 4"
+train --steps 1 --init base.safetensors --config config | grep 'stage 2, fp16'
+base=$(loss_at 1)
+less "$base" "$untrained / 2"
+train --steps 2 --init base.safetensors --config config --lora 2 --export lora.safetensors
+[[ $(loss_at 1) == "$base" ]]
 less "$(wc -c <lora.safetensors)" "$(wc -c <base.safetensors) / 10"
-if "$program" --init lora.safetensors 2>log; then exit 1; fi
+if "$program" --init lora.safetensors --lora 2 2>log; then exit 1; fi
 grep 'has no encoder' log

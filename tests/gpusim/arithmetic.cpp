@@ -130,7 +130,7 @@ struct Half {
     const float value = magnitude == infinity
                             ? HUGE_VALF
                             : std::ldexp(significand, exponent - bias - fraction_bits);
-    return bits == magnitude ? value : -value;
+    return std::cmp_equal(bits, magnitude) ? value : -value;
   }
 
   int operator()(float value) const {

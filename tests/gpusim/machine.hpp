@@ -5,6 +5,7 @@
 #include <mutex>
 #include <vector>
 
+#include "counts.hpp"
 #include "memory.hpp"
 #include "scheduler.hpp"
 
@@ -13,6 +14,7 @@ namespace gpusim {
 /// The simulated GPUs. Every entry point holds `mutex` while it uses them.
 struct Machine {
   std::mutex mutex;
+  Counts counts;
   Memory memory;
   Scheduler scheduler;
   std::vector<Stream*> default_streams;

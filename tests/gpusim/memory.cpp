@@ -92,6 +92,7 @@ std::byte* Memory::for_kernel(std::uintptr_t address, std::size_t bytes, int dev
   if (block->device != device && !peers_.contains({device, block->device})) {
     fault("a kernel on GPU {} accesses GPU {} without peer access", device, block->device);
   }
+  kernel_bytes_ += static_cast<std::int64_t>(bytes);
   return block->bytes.data() + (address - block->address);
 }
 

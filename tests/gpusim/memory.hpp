@@ -42,12 +42,16 @@ class Memory {
   /// The same for one access by a kernel on `device`, which must also be aligned and in its reach.
   std::byte* for_kernel(std::uintptr_t address, std::size_t bytes, int device);
 
+  /// All that `for_kernel` has given out since the last call.
+  std::int64_t take_kernel_bytes() { return std::exchange(kernel_bytes_, 0); }
+
  private:
   Block* around(std::uintptr_t address);
 
   std::uintptr_t range_begin_;
   std::uintptr_t next_address_;
   std::map<std::uintptr_t, Block> blocks_;
+  std::int64_t kernel_bytes_ = 0;
   Block* last_found_ = nullptr;
   std::set<std::pair<int, int>> peers_;
 };

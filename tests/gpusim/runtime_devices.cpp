@@ -103,7 +103,14 @@ cudaError_t cudaDeviceEnablePeerAccess(int peerDevice, unsigned flags) {
 
 cudaError_t cudaDeviceSynchronize() {
   std::unique_lock lock(machine().mutex);
+  ++machine().counts.host_syncs;
   for (const Mark end : machine().scheduler.ends(current_device()))
     machine().scheduler.run_until(end, lock);
   return cudaSuccess;
+}
+
+void gpusim_take_counts(Counts* counts) {
+  const std::lock_guard lock(machine().mutex);
+  *counts = std::exchange(machine().counts, {});
+  counts->kernel_bytes = machine().memory.take_kernel_bytes();
 }

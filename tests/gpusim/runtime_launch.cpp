@@ -59,6 +59,7 @@ cudaError_t cudaLaunchKernel(const void* func, dim3 gridDim, dim3 blockDim, void
   for (const Kernel::Parameter& parameter : launch.kernel->parameters) {
     std::memcpy(&parameters[parameter.offset], *args++, parameter.bytes);
   }
+  ++machine().counts.launches;
   machine().scheduler.push_action(stream_of(stream),
                                   [=] { run_kernel(launch, parameters, machine().memory); });
   return cudaSuccess;

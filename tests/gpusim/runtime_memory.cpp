@@ -79,6 +79,11 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
   const auto* first = static_cast<const std::byte*>(src);
   std::vector<std::byte> staged(first, is_pageable(src) ? first + count : first);
   const bool waits = is_pageable(dst);
+  const bool on_devices = machine().memory.on_device(src) && machine().memory.on_device(dst);
+  Counts& counts = machine().counts;
+  (on_devices ? counts.device_copy_bytes : counts.host_copy_bytes) +=
+      static_cast<std::int64_t>(count);
+  counts.host_syncs += waits ? 1 : 0;
   machine().scheduler.push_action(stream_of(stream), [=, staged = std::move(staged)] {
     Memory& memory = machine().memory;
     std::memmove(waits ? dst : memory.for_copy(dst, count),
@@ -92,6 +97,7 @@ cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t 
   if (count == 0) return cudaSuccess;
   const std::lock_guard lock(machine().mutex);
   if (!machine().memory.on_device(devPtr)) return failure(cudaErrorInvalidValue);
+  machine().counts.fill_bytes += static_cast<std::int64_t>(count);
   machine().scheduler.push_action(stream_of(stream), [=] {
     std::memset(machine().memory.for_copy(devPtr, count), value, count);
   });

@@ -46,6 +46,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   std::unique_lock lock(machine().mutex);
+  ++machine().counts.host_syncs;
   machine().scheduler.run_until(stream_of(stream).end(), lock);
   return cudaSuccess;
 }
@@ -78,6 +79,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   std::unique_lock lock(machine().mutex);
+  ++machine().counts.host_syncs;
   machine().scheduler.run_until(event->mark, lock);
   return cudaSuccess;
 }

@@ -10,7 +10,7 @@ namespace test {
 namespace {
 
 using so::libtorch::describe;
-using so::libtorch::Sharded;
+using so::libtorch::ShardedModule;
 using so::libtorch::within;
 using Optimizer = so::Optimizer<so::Stage3>;
 
@@ -30,7 +30,7 @@ TEST_CASE("a parameter goes to the innermost unit around all its names") {
   CHECK(model.options(model.param("twice.bias")).weight_decay == 0);
 
   check_error([&] { describe(network, {.units = {"fork.*.*"}}); }, {"'fork.*.*'"});
-  network.twice->weight.set_data(network.never->weight);
+  network.twice->weight.set_data(network.never->weight.t());
   check_error([&] { describe(network); }, {"'twice.weight' and 'never.weight'", "share memory"});
 }
 
@@ -39,7 +39,7 @@ TEST_CASE_TEMPLATE("a weight outside its unit is an error that names it", Stage,
   run_ranks(2, [&](so::Group& group) {
     const auto network = std::make_shared<Network>(0);
     so::Optimizer<Stage> opt(group, describe(*network, Network::units()));
-    std::optional<Sharded> sharded(std::in_place, opt, *network);
+    std::optional<ShardedModule> sharded(std::in_place, opt, *network);
     const Tensor x = torch::ones({2, 24});
     nn::Linear& frozen = network->frozen;
     CHECK(frozen->weight.sizes() == torch::IntArrayRef{24, 24});
@@ -49,13 +49,14 @@ TEST_CASE_TEMPLATE("a weight outside its unit is an error that names it", Stage,
 
     // This gradient needs no weight.
     check_error([&] { call(network->twice, x).sum().backward(); },
-                {"'twice.", "Sharded::backward"});
+                {"'twice.", "ShardedModule::backward"});
     check_error([&] { within(*frozen, [&] { frozen->bias.zero_(); }); },
                 {"'frozen.bias' was written"});
     frozen->bias.set_requires_grad(true);
     check_error([&] { call(frozen, x); }, {"'frozen.bias' requires a gradient"});
     sharded.reset();
-    check_error<c10::Error>([&] { call(network->twice, x); }, {"'twice.", "Call unshard first"});
+    check_error<c10::Error>([&] { call(network->twice, x); },
+                            {"'twice.", "Call restore_module first"});
   });
 }
 
@@ -63,7 +64,7 @@ TEST_CASE("a backward pass that throws applies nothing, and training can go on")
   run_ranks(2, [&](so::Group& group) {
     nn::Linear layer(4, 1);
     Optimizer opt(group, describe(*layer), revealing_options());
-    Sharded sharded(opt, *layer);
+    ShardedModule sharded(opt, *layer);
     const Tensor x = torch::ones({1, 4});
     const Tensor loss = within(*layer, [&] {
       const Tensor input = x.clone().set_requires_grad(true) * 1;
@@ -83,6 +84,18 @@ TEST_CASE("a backward pass that throws applies nothing, and training can go on")
   });
 }
 
+TEST_CASE("a discard forgets a forward pass that only one rank made") {
+  run_ranks(2, [&](so::Group& group) {
+    nn::Linear layer(4, 1);
+    so::Optimizer<so::Stage2> opt(group, describe(*layer));
+    ShardedModule sharded(opt, *layer);
+    if (group.rank() == 0) call(layer, torch::ones({4}));
+    opt.discard_gradients();
+    sharded.backward(call(*layer, torch::ones({4})));
+    CHECK(opt.step().applied);
+  });
+}
+
 TEST_CASE("a module that cannot be sharded is refused on all ranks, and keeps its weights") {
   const nn::Linear shared(4, 1);
   run_ranks(2, [&](so::Group& group) {
@@ -90,14 +103,18 @@ TEST_CASE("a module that cannot be sharded is refused on all ranks, and keeps it
     nn::Linear wider(4 + group.rank(), 1);
     nn::Linear same = shared;
     Optimizer opt(group, describe(*own));
-    check_error([&] { Sharded(opt, *same); }, {"Each rank must make its own"});
+    check_error([&] { ShardedModule(opt, *same); }, {"Each rank must make its own"});
     group.barrier();
-    check_error([&] { Sharded(opt, *wider); }, {"'weight' has another shape"});
+    check_error([&] { ShardedModule(opt, *wider); }, {"'weight' has another shape"});
     wider = nn::Linear(4, 1);
     wider->register_buffer("count", torch::zeros({1 + group.rank()}));
-    check_error([&] { Sharded(opt, *wider); }, {"rank 1 is unlike rank 0", "'count [2] Float'"});
+    check_error([&] { ShardedModule(opt, *wider); },
+                {"rank 1 is unlike rank 0", "'count [2] Float'"});
+    Tensor view = group.rank() == 1 ? own->weight.t() : Tensor();
+    check_error([&] { ShardedModule(opt, *own); }, {"'weight' shares its memory"});
+    view.reset();
     opt.initialize(opt.model().param("bias"), [](std::int64_t, std::span<float>) {});
-    check_error([&] { Sharded(opt, *own); }, {"'bias' is set already"});
+    check_error([&] { ShardedModule(opt, *own); }, {"'bias' is set already"});
     CHECK(own(torch::ones({4})).isfinite().item<bool>());
   });
 }
@@ -106,14 +123,14 @@ TEST_CASE("buffers start as rank 0's, and each rank's survive a checkpoint") {
   const ScratchFolder run;
   const auto make_module = [](int rank) {
     nn::BatchNorm1d norm(3);
-    norm->register_buffer("table", torch::full({2}, 0.1 + rank, torch::kFloat64));
+    norm->register_buffer("table", torch::full({1}, 0.1 + rank).expand({2}));
     return norm;
   };
   run_ranks(2, [&](so::Group& group) {
     nn::BatchNorm1d norm = make_module(group.rank());
     Optimizer opt(group, describe(*norm));
-    Sharded sharded(opt, *norm);
-    CHECK(norm->named_buffers()["table"][0].item<double>() == 0.1);
+    ShardedModule sharded(opt, *norm);
+    CHECK(norm->named_buffers()["table"][0].item<float>() == 0.1F);
     sharded.backward(call(norm, torch::full({4, 3}, 5.0 * (1 + group.rank()))).sum());
     opt.step();
     so::save(opt, run, {.state = "mine", .background = true});
@@ -124,21 +141,21 @@ TEST_CASE("buffers start as rank 0's, and each rank's survive a checkpoint") {
   run_ranks(3, [&](so::Group& group) {
     nn::BatchNorm1d norm = make_module(7);
     so::Optimizer<so::Stage1, so::Bf16> opt(group, describe(*norm));
-    const Sharded sharded(opt, *norm);
+    const ShardedModule sharded(opt, *norm);
     CHECK(so::resume(opt, run)->state == std::vector<std::string>(2, "mine"));
     // A momentum of 0.1, and the third rank takes the first one's.
     CHECK(norm->running_mean.equal(
         torch::full({3}, group.rank() == 1 ? 1 : 0.5, sharded.tensor_options())));
     CHECK(norm->num_batches_tracked.item<int>() == 1);
-    CHECK(norm->named_buffers()["table"][0].item<double>() == 0.1);
+    CHECK(norm->named_buffers()["table"][0].item<float>() == 0.1F);
   });
 
   run_ranks(1, [&](so::Group& group) {
     nn::BatchNorm1d norm(3);
     Optimizer opt(group, describe(*norm));
-    const Sharded sharded(opt, *norm);
+    const ShardedModule sharded(opt, *norm);
     check_error<so::FileError>([&] { so::resume(opt, run); },
-                               {"buffers differ", "'table [2] Double'"});
+                               {"buffers differ", "'table [2] Float'"});
     CHECK(opt.step_count() == 0);
     CHECK(norm->num_batches_tracked.item<int>() == 0);
   });

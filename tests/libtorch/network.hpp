@@ -38,12 +38,15 @@ struct Network : nn::Module {
   nn::Linear twice = register_module("twice", nn::Linear(24, 24));
   nn::Linear sometimes = register_module("sometimes", nn::Linear(24, 24));
   nn::Linear never = register_module("never", nn::Linear(24, 24));
-  std::shared_ptr<nn::Module> head = register_module("head", std::make_shared<nn::Module>());
+  nn::Linear head = register_module("head", nn::Linear(nn::LinearOptions(24, 30).bias(false)));
 
   static so::libtorch::DescribeOptions units() { return {.units = {"*"}}; }
 
+  /// To LibTorch's own optimizers, the head is tied only if it is not called.
+  bool calls_head = true;
+
   explicit Network(std::uint64_t seed) {
-    head->register_parameter("weight", embed->weight);
+    head->weight.set_data(embed->weight);
     for (const Tensor& param : parameters())
       param.detach().copy_(noise_tensor(++seed, param.sizes()) / 4);
     for (const Tensor& param : frozen->parameters()) param.set_requires_grad(false);
@@ -55,7 +58,7 @@ struct Network : nn::Module {
     const Tensor branch = call(sometimes, b);
     Tensor y = call(twice, torch::tanh(call(twice, a))) + x;
     if (with_branch) y = y + branch;
-    return torch::linear(y, embed->weight);
+    return calls_head ? call(head, y) : torch::linear(y, embed->weight);
   }
 };
 

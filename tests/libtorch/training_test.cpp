@@ -12,7 +12,7 @@ namespace test {
 namespace {
 
 using so::libtorch::describe;
-using so::libtorch::Sharded;
+using so::libtorch::ShardedModule;
 
 constexpr int steps = 6;
 constexpr int ranks = 3;
@@ -29,6 +29,7 @@ so::Options options_with(int micro_batches) {
 /// One process, and no shardopt.
 std::shared_ptr<Network> train_with_adamw(const so::Options& options) {
   auto network = std::make_shared<Network>(0);
+  network->calls_head = false;
   std::vector<Tensor> params;
   for (const auto& param : network->named_parameters()) {
     if (param.key() != "head.weight") params.push_back(param.value());
@@ -38,9 +39,10 @@ std::shared_ptr<Network> train_with_adamw(const so::Options& options) {
                                         .weight_decay(options.adam.weight_decay));
   for (int step = 0; step < steps; ++step) {
     adamw.zero_grad();
-    for (int part = 0; part < ranks * options.accumulation_steps; ++part)
+    for (int part = 0; part < ranks * options.accumulation_steps; ++part) {
       (loss_of(network, step, part / ranks, part % ranks) / (ranks * options.accumulation_steps))
           .backward();
+    }
     CHECK(nn::utils::clip_grad_norm_(params, options.max_grad_norm) > options.max_grad_norm);
     adamw.step();
   }
@@ -53,13 +55,13 @@ std::shared_ptr<Network> train_sharded(const so::Options& options) {
   run_ranks(ranks, [&](so::Group& group) {
     const auto network = std::make_shared<Network>(100 * group.rank());
     Optimizer opt(group, describe(*network, Network::units()), options);
-    Sharded sharded(opt, *network);
+    ShardedModule sharded(opt, *network);
     for (int step = 0; step < steps; ++step) {
       for (int micro = 0; micro < options.accumulation_steps; ++micro)
         sharded.backward(loss_of(network, step, micro, group.rank()));
       CHECK(opt.step().applied);
     }
-    sharded.unshard();
+    sharded.restore_module();
     if (group.rank() == ranks - 1) trained = network;
   });
   return trained;
@@ -102,7 +104,7 @@ TEST_CASE("two losses may share a graph, and a rank may have no loss") {
   run_ranks(2, [&](so::Group& group) {
     nn::Linear layer(4, 1);
     so::Optimizer<so::Stage3> opt(group, describe(*layer), revealing_options());
-    Sharded sharded(opt, *layer);
+    ShardedModule sharded(opt, *layer);
     const bool idle = group.rank() == 1;
     const Tensor y = call(layer, x).sum();
     sharded.backward(idle ? Tensor() : y, {.retain_graph = true});
@@ -113,13 +115,31 @@ TEST_CASE("two losses may share a graph, and a rank may have no loss") {
   });
 }
 
+TEST_CASE("a loss may pass through another sharded module, which learns nothing from it") {
+  const Tensor x = noise_tensor(1, {1, 4});
+  run_ranks(2, [&](so::Group& group) {
+    nn::Linear generator(4, 1);
+    nn::Linear critic(1, 1);
+    critic->weight.detach().fill_(3);
+    so::Optimizer<so::Stage3> opt(group, describe(*generator), revealing_options());
+    so::Optimizer<so::Stage3> critic_opt(group, describe(*critic));
+    ShardedModule sharded(opt, *generator);
+    ShardedModule sharded_critic(critic_opt, *critic);
+    sharded.backward(call(critic, call(generator, x)), {.through = {&sharded_critic}});
+    opt.step();
+    CHECK(torch::allclose(torch::tensor(opt.moment(opt.model().param("weight"), "exp_avg")),
+                          3 * x[0]));
+    CHECK(critic_opt.step().grad_norm == 0);
+  });
+}
+
 TEST_CASE("the module can show the moving average, and on one rank a snapshot") {
   const Tensor x = noise_tensor(1, {5, 4});
   run_ranks(2, [&](so::Group& group) {
     nn::Linear layer(nn::LinearOptions(4, 1).bias(false));
     so::Optimizer<so::Stage3> opt(group, describe(*layer),
                                   {.adam = {.lr = 0.1}, .ema = {.decay = 0.9}});
-    Sharded sharded(opt, *layer);
+    ShardedModule sharded(opt, *layer);
     for (int step = 0; step < 4; ++step) {
       sharded.backward(call(layer, x).sum());
       opt.step();

@@ -168,7 +168,7 @@ TEST_CASE(
     CHECK((unsharded.masters[param.index()] != script.initial(param)));
   }
   CHECK((read_safetensors(run / "adapters.safetensors") == expected));
-  CHECK(fs::file_size(run / "adapters.safetensors") < (3 * 4 * (48 + 40) * sizeof(float)) + 1024);
+  CHECK(fs::file_size(run / "adapters.safetensors") < (sizeof(float) * 3 * 4 * (48 + 40)) + 1024);
 }
 
 void train_all_offloaded_from_two_configs(const Machine& machine) {

@@ -1,5 +1,6 @@
 #include "support/counted_heap.hpp"
 
+#include <cstddef>
 #include <cstdlib>
 #include <new>
 

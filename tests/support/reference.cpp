@@ -101,7 +101,8 @@ class Reference {
     }
     const double norm = std::sqrt(squares) / divisor;
     const bool finite = std::isfinite(norm);
-    const double lr = options_.schedule(applied_, options_.adam.lr);
+    const double lr =
+        options_.schedule ? options_.schedule(applied_, options_.adam.lr) : options_.adam.lr;
     if (finite) {
       const double limit = options_.max_grad_norm;
       const double clip = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1;

@@ -126,9 +126,10 @@ void verify(const CheckpointChoice& choice, bool json) {
       Progress progress("verifying", reader.wanted_bytes());
       reader.verify([&](std::int64_t bytes) { progress.advance(bytes); });
     }
-    if (json)
+    if (json) {
       return print_json(
           {{"folder", opened.folder.string()}, {"intact", true}, {"bytes", opened.bytes()}});
+    }
     fmt::print("{} is intact: {} in {} files\n", opened.folder.string(),
                so::format_bytes(opened.bytes()), opened.manifest.files.size());
   });
@@ -140,11 +141,6 @@ void export_weights(const CheckpointChoice& choice, const std::string& file,
     const Manifest& manifest = opened.manifest;
     if (options.ema && !manifest.has_ema())
       fail("--ema: '{}' holds no moving average", opened.folder.string());
-    for (const std::string& name : names_in(opened.folder)) {
-      std::error_code ignored;
-      if (std::filesystem::equivalent(opened.folder / name, file, ignored))
-        fail("'{}' is a part of the checkpoint. Name another file", file);
-    }
     const std::vector<std::size_t> chosen = choose_exported(manifest.params, options);
     std::optional<ExportFile> output;
     Reader reader(opened.folder, manifest);
@@ -155,23 +151,44 @@ void export_weights(const CheckpointChoice& choice, const std::string& file,
       reader.want_weight(param, options.ema, {0, param.shape.elements()},
                          [&output, index](const Values& values) { output->write(index, values); });
     }
-    output.emplace(file, manifest.params, options);
+    try {
+      output.emplace(file, manifest.params, options);
+    } catch (const so::FileError& error) {
+      fail("{}", error.what());  // An older checkpoint would not help.
+    }
     {
       Progress progress("exporting", reader.wanted_bytes());
       reader.load([&](std::int64_t bytes) { progress.advance(bytes); });
       output->finish();
     }
     const std::int64_t bytes = File::open(file).size();
-    if (json)
+    if (json) {
       return print_json(
           {{"file", file}, {"step", manifest.step}, {"tensors", chosen.size()}, {"bytes", bytes}});
+    }
     fmt::print("wrote {} tensors of step {} to {} ({})\n", chosen.size(), manifest.step, file,
                so::format_bytes(bytes));
   });
 }
 
-std::map<std::string, so::Shape> safetensors_shapes(const std::string& path) {
-  return so::list_weights(path);
+std::map<std::string, so::Shape> safetensors_shapes(const std::string& path,
+                                                    std::vector<std::string>& notes) {
+  const WeightFiles files(path);
+  std::map<std::string, so::Shape> shapes = files.shapes();
+  std::int64_t bytes = 0;
+  std::string first;
+  for (const auto& [name, entry] : files.tensors()) {
+    if (shapes.contains(name)) continue;
+    bytes += entry.tensor.bytes.size();
+    if (first.empty())
+      first = formatted("'{}' ({})", shortened(name), shortened(entry.tensor.dtype));
+  }
+  if (!first.empty()) {
+    notes.push_back(
+        formatted("tensors that are not F32, F16 or BF16 are not counted: {} in all, such as {}",
+                  so::format_bytes(bytes), first));
+  }
+  return shapes;
 }
 
 }  // namespace command

@@ -8,6 +8,7 @@
 #include <shardopt/checkpoint_options.hpp>
 #include <shardopt/config_values.hpp>
 #include <string>
+#include <vector>
 
 #include "model_file.hpp"
 
@@ -42,7 +43,8 @@ struct PlanRequest {
 void plan(const PlanRequest& request, bool json);
 
 // For `plan`, from the files that have the JSON and the YAML reader.
-std::map<std::string, so::Shape> safetensors_shapes(const std::string& path);
+std::map<std::string, so::Shape> safetensors_shapes(const std::string& path,
+                                                    std::vector<std::string>& notes);
 so::Config read_plan_config(const std::string& file, const so::ConfigValues& overrides);
 
 }  // namespace command

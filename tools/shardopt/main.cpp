@@ -22,6 +22,13 @@ void add_choice(CLI::App& app, const char* flag, Target& target, std::initialize
       ->transform(CLI::IsMember(by_name, CLI::ignore_case));
 }
 
+/// CLI11 takes a leading 0 for octal, and folders have names such as step-000010.
+std::string as_decimal(std::string text) {
+  if (text.starts_with("step-")) text.erase(0, 5);
+  while (text.size() > 1 && text.front() == '0') text.erase(0, 1);
+  return text;
+}
+
 constexpr std::initializer_list<so::DType> all_types = {so::DType::fp32, so::DType::fp16,
                                                         so::DType::bf16};
 
@@ -64,8 +71,9 @@ class Commands {
     CLI::App& command = add(name, help);
     command.add_option("DIR", checkpoint_.folder, "A run's folder, or one checkpoint's")
         ->required();
-    command.add_option("--step", checkpoint_.step,
-                       "The step to take from a run (default: the newest)");
+    command
+        .add_option("--step", checkpoint_.step, "The step to take from a run (default: the newest)")
+        ->transform(as_decimal);
     return command;
   }
 
@@ -83,7 +91,9 @@ class Commands {
 
   void add_overrides(CLI::App& command) {
     so::ConfigValues& given = plan_.given;
-    command.add_option("--ranks", given.ranks, "The world size")->check(CLI::Range(1, 1 << 20));
+    command.add_option("--ranks", given.ranks, "The world size")
+        ->transform(as_decimal)
+        ->check(CLI::Range(1, 1 << 20));
     command.add_option("--stage", given.stage, "The ZeRO stage")->check(CLI::Range(0, 3));
     add_choice(command, "--precision", given.precision, all_types,
                "The type of weights and gradients");
@@ -92,6 +102,7 @@ class Commands {
                "What to keep in host memory");
     command
         .add_option("--accumulation", given.accumulation_steps, "Micro-batches per rank and step")
+        ->transform(as_decimal)
         ->check(CLI::Range(1, 4096));
   }
 

@@ -35,7 +35,8 @@ std::optional<so::Shape> parse_shape(std::string_view text) {
     text = text.substr(11, text.size() - 12);
   const bool listed = (text.starts_with('[') && text.ends_with(']')) ||
                       (text.starts_with('(') && text.ends_with(')'));
-  if (!listed && text.empty()) return std::nullopt;
+  if (!listed && (text.empty() || digits.find(text.back()) == std::string_view::npos))
+    return std::nullopt;
   std::vector<std::int64_t> dimensions;
   for (text = listed ? trimmed(text.substr(1, text.size() - 2)) : text; !text.empty();) {
     const std::string_view number = trimmed(take_until(text, listed ? "," : "xX*"));
@@ -99,7 +100,7 @@ NamedShapes parse_table(std::string_view text) {
     try {
       if (const auto shape = parse_shape(trimmed(rest, separators)); shape && !name.empty()) {
         tensors.emplace_back(name, *shape);
-      } else if (!tensors.empty() || line.find_first_of(digits) != std::string_view::npos) {
+      } else if (!tensors.empty() || line.find_first_of(".0123456789") != std::string_view::npos) {
         fail("expected a name and a shape, such as 'fc.weight 3072x768', but found '{}'",
              shortened(line, 80));
       }

@@ -1,6 +1,6 @@
 #include <algorithm>
 #include <filesystem>
-#include <shardopt/detail/files/file.hpp>
+#include <shardopt/detail/files/text.hpp>
 #include <shardopt/shardopt.hpp>
 
 #include "commands.hpp"
@@ -12,9 +12,10 @@ namespace {
 using so::detail::fail;
 using so::detail::formatted;
 
-/// By content: a safetensors header starts after 8 bytes, and an index at once.
+/// A safetensors file of any name is known by its header, which starts after 8 bytes.
 bool is_table(const std::string& path) {
-  if (so::detail::is_folder(path) || path.ends_with(".safetensors") || path.ends_with(".json"))
+  const std::string name = so::detail::lower_case(path);
+  if (so::detail::is_folder(path) || name.ends_with(".safetensors") || name.ends_with(".json"))
     return false;
   const auto file = so::detail::File::open(path);
   std::string start(static_cast<std::size_t>(std::min<std::int64_t>(file.size(), 9)), ' ');
@@ -22,9 +23,9 @@ bool is_table(const std::string& path) {
   return !start.ends_with(std::string_view("\0{", 2));
 }
 
-so::Model read_model(const PlanRequest& request) {
+so::Model read_model(const PlanRequest& request, std::vector<std::string>& notes) {
   if (is_table(request.model)) return make_model(read_table(request.model), request.grouping);
-  const auto shapes = safetensors_shapes(request.model);
+  const auto shapes = safetensors_shapes(request.model, notes);
   return make_model({shapes.begin(), shapes.end()}, request.grouping);
 }
 
@@ -32,6 +33,9 @@ so::Model read_model(const PlanRequest& request) {
 so::ConfigValues decided(const PlanRequest& request, std::vector<std::string>& notes) {
   if (request.config.empty()) return request.given;
   const so::Config config = read_plan_config(request.config, request.given);
+  for (const std::string& note : config.notes) {
+    if (note.find("is not known") != std::string::npos) notes.push_back(note);
+  }
   if (!config.precision.value)
     notes.push_back(formatted("{} is auto, and was taken as bf16", config.precision.source));
   if (!config.accumulation_steps.value)
@@ -107,7 +111,7 @@ void plan(const PlanRequest& request, bool json) {
   report.ranks = *values.ranks;
   report.accumulation_steps = values.accumulation_steps.value_or(1);
 
-  const so::Model model = read_model(request);
+  const so::Model model = read_model(request, report.notes);
   report.parameters = model.elements();
   report.units = model.units().size();
   for (const so::ParamId param : model.params())

@@ -74,9 +74,10 @@ void print_items(const Candidate& candidate) {
   for (const auto& [name, item] : items) {
     const std::int64_t device = memory.device.*item;
     const std::int64_t host = memory.host.*item;
-    if (device + host > 0)
+    if (device + host > 0) {
       fmt::print(row, name, format_bytes(device), format_bytes(host),
                  bar(device, total) + bar(host, total, '='));
+    }
   }
   fmt::print(row, "total", format_bytes(memory.device_bytes()), format_bytes(memory.host_bytes()),
              "");

@@ -82,7 +82,11 @@ class Blueprint {
     MemoryUse& use = counted_as == Space::host ? memory_.host : memory_.device;
     use.*item += padded;
     std::int64_t& end = arena_bytes_[static_cast<std::size_t>(arena)];
-    return {arena, std::exchange(end, end + padded)};
+    // Arrays that lie a power of two apart fight over the same cache lines. On a Zen 3, that made
+    // the update of 64 Mi parameters five times as slow.
+    const std::int64_t gap = padded >= (1 << 20) && padded % 4096 == 0 ? 5 * Backend::alignment : 0;
+    use.buffers += gap;
+    return {arena, std::exchange(end, end + padded + gap)};
   }
 
   void add_note(std::string note) { memory_.notes.push_back(std::move(note)); }
@@ -97,6 +101,8 @@ class Blueprint {
   Topology topology;
   PolicyFacts policies;
   Layout layout;
+  /// No sum of the gradients is stored: the update adds them up again. WholeGradients decides.
+  bool sums_twice = false;
 
  private:
   MemoryPlan memory_;

@@ -131,7 +131,10 @@ class LeaseDesk {
   void clear_gradients() {
     std::ranges::fill(touched_, std::byte{0});
     abandoned_.reset();
+    ++round_;
   }
+  /// Grows with each step, applied or not, and with each discard.
+  [[nodiscard]] std::int64_t round() const { return round_; }
 
   [[nodiscard]] const std::string& name(std::size_t unit) const {
     return runtime_.model().name(runtime_.model().units()[unit]);
@@ -174,6 +177,7 @@ class LeaseDesk {
   std::vector<std::byte> touched_;
   std::optional<std::size_t> abandoned_;
   int open_ = 0;
+  std::int64_t round_ = 0;
 };
 
 /// What a lease holds on to, whatever the policies.

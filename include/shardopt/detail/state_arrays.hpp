@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -49,8 +50,11 @@ class StateArrays {
       const Arena arena = space == Space::host ? Arena::host : Arena::device;
       // At stage 0 the ranks gather each other's sums.
       const bool in_reach = space == Space::device || !blueprint.separate_memories();
-      sums = blueprint.reserve(!sharded && in_reach ? Arena::shared : arena, space,
-                               &MemoryUse::gradients, elements * size_of(DType::fp32));
+      // A lone rank keeps the room in any case, or its state would grow from stage 1 to stage 2.
+      const bool has_sums = !blueprint.sums_twice || blueprint.layout.ranks == 1;
+      sums =
+          blueprint.reserve(!sharded && in_reach ? Arena::shared : arena, space,
+                            &MemoryUse::gradients, has_sums ? elements * size_of(DType::fp32) : 0);
       const auto add = [&](Blueprint::Item item, StateSlot slot) {
         regions.push_back(blueprint.reserve(arena, item, slot.bytes(elements)));
         slots.push_back(std::move(slot));
@@ -80,7 +84,10 @@ class StateArrays {
         settings_(plan.settings, runtime),
         sums_(runtime.at<float>(plan.sums)),
         slots_(plan.slots),
-        has_sum_(runtime.layout().units.size()) {
+        has_sum_(runtime.layout().units.size()),
+        terms_(runtime.blueprint().sums_twice
+                   ? has_sum_.size() * static_cast<std::size_t>(runtime.ranks())
+                   : 0) {
     for (const Region region : plan.regions) slot_data_.push_back(runtime.at(region));
   }
 
@@ -98,11 +105,16 @@ class StateArrays {
   /// step overwrites it, so nothing is ever zeroed.
   ReduceJob next_reduction(std::size_t unit, Extent part, const Sources& sources) {
     const Extent indices = tiles_.find(unit, part);
-    const bool accumulate = has_sum_[unit];
+    const bool stores = terms_.empty();
+    const bool accumulate = stores && has_sum_[unit];
+    if (!stores) {
+      term_type_ = sources.type;
+      std::copy_n(sources.arrays, sources.count, &terms_[first_term(unit)]);
+    }
     if (part.end == own_shard(unit).end) has_sum_[unit] = true;
     return {.tiles = tiles_.list(indices, part.begin, Space::device),
             .sources = sources,
-            .sum = sum_at(unit, part.begin),
+            .sum = stores ? sum_at(unit, part.begin) : nullptr,
             .accumulate = accumulate,
             .reports = reports_.in(Space::device) + indices.begin};
   }
@@ -140,7 +152,7 @@ class StateArrays {
       return reinterpret_cast<float*>(at(slot, unit, part.begin));
     };
     UpdateJob job{.tiles = tiles_.list(tiles_.find(unit, part), part.begin, space),
-                  .gradient = sum_at(unit, part.begin),
+                  .gradient = terms_.empty() ? sum_at(unit, part.begin) : nullptr,
                   .gradient_scale = update.gradient_scale,
                   .master = floats(0),
                   .weights = weights,
@@ -152,6 +164,7 @@ class StateArrays {
       job.moments[i] = at(slot_of_moment(i), unit, part.begin);
       if (is_coded()) job.peaks[i] = floats(slot_of_moment(i) + 1);
     }
+    if (!terms_.empty()) job.sources = {&terms_[first_term(unit)], runtime_.ranks(), term_type_};
     return job;
   }
 
@@ -191,6 +204,10 @@ class StateArrays {
   }
 
  private:
+  [[nodiscard]] std::size_t first_term(std::size_t unit) const {
+    return unit * static_cast<std::size_t>(runtime_.ranks());
+  }
+
   [[nodiscard]] std::int64_t index_of(std::size_t unit, std::int64_t offset) const {
     const int shards = runtime_.blueprint().policies.shards_state ? 1 : runtime_.ranks();
     return (shards * runtime_.layout().units[unit].trainable_before) + offset -
@@ -209,6 +226,9 @@ class StateArrays {
   std::vector<StateSlot> slots_;
   std::vector<std::byte*> slot_data_;
   std::vector<bool> has_sum_;
+  /// If the update sums again: for each unit, where each rank has its gradient for this shard.
+  std::vector<const void*> terms_;
+  DType term_type_ = DType::fp32;
 };
 
 }  // namespace shardopt::detail

@@ -51,14 +51,14 @@ inline Model describe(const torch::nn::Module& module, const DescribeOptions& op
     if (chosen.erase(named.module) > 0) units[named.module] = model.add_unit(named.name);
   }
   const std::vector<lt::NamedParam> params = lt::list_params(modules);
-  lt::require_shardable(params);
-  for (const auto& [tensor, names, lineage] : params) {
+  for (const auto& [tensors, names, lineage] : params) {
+    const torch::Tensor& tensor = tensors.front();
     const auto innermost =
         std::find_if(lineage.rbegin(), lineage.rend(),
                      [&](const lt::Module* each) { return units.contains(each); });
     ParamOptions own =
         options.param_options ? options.param_options(names.front(), tensor) : ParamOptions();
-    own.frozen = own.frozen || !tensor.requires_grad();
+    own.frozen = own.frozen || std::ranges::none_of(tensors, &torch::Tensor::requires_grad);
     const ParamId id = model.add_param(units[*innermost], names.front(), tensor.sizes(), own);
     for (auto alias = names.begin() + 1; alias != names.end(); ++alias) model.add_alias(id, *alias);
   }
@@ -72,28 +72,34 @@ auto within(const torch::nn::Module& module, Body&& body) {
   return detail::libtorch::during(detail::libtorch::Visit(module), std::forward<Body>(body));
 }
 
-/// `module->forward(args...)`, within the module.
-template <class ModulePointer, class... Args>
-auto call(ModulePointer&& module, Args&&... args) {
-  return within(*module, [&] { return module->forward(std::forward<Args>(args)...); });
+/// The module's `forward(args...)`, within it. `module` may also be a holder or a pointer.
+template <class AnyKindOfModule, class... Args>
+auto call(AnyKindOfModule&& module, Args&&... args) {
+  auto& itself = detail::libtorch::module_of(module);
+  return within(itself, [&] { return itself.forward(std::forward<Args>(args)...); });
 }
+
+class ShardedModule;
 
 struct BackwardOptions {
   /// Keeps all forward passes since the last backward one, for another loss.
   bool retain_graph = false;
+  /// Other sharded modules that the loss has passed through, such as a discriminator. Their weights
+  /// get no gradient from it.
+  std::vector<ShardedModule*> through{};
 };
 
 /// Moves a module's parameters into an optimizer. From then on a parameter has values only within
 /// its unit, and LibTorch throws an error with its name if it is read elsewhere. The optimizer and
 /// the module must outlive this, and stay where they are. Movable.
-class Sharded {
+class ShardedModule {
  public:
   /// Collective. Every rank gives a module of its own, which the optimizer's model describes. Rank
-  /// 0's weights and buffers win. All move to the optimizer's device and, but for buffers of
-  /// integers or doubles, to its precision. `save` and `resume` now carry the buffers too.
+  /// 0's weights and buffers win. All move to the optimizer's device, and weights and running
+  /// statistics take its precision. `save` and `resume` now carry the buffers too.
   /// Throws UsageError on all ranks if a module does not fit, or weights have been set before.
   template <class Optimizer>
-  Sharded(Optimizer& optimizer, torch::nn::Module& module)
+  ShardedModule(Optimizer& optimizer, torch::nn::Module& module)
       : binding_(std::make_unique<detail::libtorch::Binding>(
             std::make_unique<detail::libtorch::LenderOf<Optimizer>>(optimizer), module)) {}
 
@@ -104,7 +110,12 @@ class Sharded {
   /// that has run with gradients enabled since the last such call. Collective from stage 2 on; a
   /// rank with no loss passes `{}`.
   void backward(const torch::Tensor& loss, const BackwardOptions& options = {}) {
-    binding().backward(loss, options.retain_graph);
+    std::vector<detail::libtorch::Binding*> others;
+    for (const ShardedModule* other : options.through) {
+      if (other == nullptr) detail::fail("backward: a module in `through` is null");
+      others.push_back(&other->binding());
+    }
+    binding().backward(loss, options.retain_graph, others);
   }
 
   /// Runs `body` with no gradients, while units show the moving average. Every unit that it enters
@@ -123,15 +134,16 @@ class Sharded {
   }
 
   /// Collective. Gives every rank's module the whole master weights, in the types and on the
-  /// devices that it had. It is then an ordinary module, and this object has no further use.
-  void unshard() {
+  /// devices that it had. Frozen weights stay as the precision rounded them. It is then an ordinary
+  /// module, and this object has no further use.
+  void restore_module() {
     binding().fill_module();
     binding_.reset();
   }
 
  private:
   [[nodiscard]] detail::libtorch::Binding& binding() const {
-    if (!binding_) detail::fail("this Sharded was moved from, or has unsharded its module");
+    if (!binding_) detail::fail("this ShardedModule was moved from, or has restored its module");
     return *binding_;
   }
 

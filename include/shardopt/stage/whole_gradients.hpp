@@ -9,6 +9,7 @@
 #include "shardopt/detail/buffer_pool.hpp"
 #include "shardopt/detail/require.hpp"
 #include "shardopt/detail/runtime.hpp"
+#include "shardopt/detail/transport/exchange.hpp"
 #include "shardopt/stage/parts.hpp"
 
 namespace shardopt::detail {
@@ -19,6 +20,9 @@ namespace shardopt::detail {
 /// The whole gradient is fp32 when accumulating, and otherwise of the compute type. In the compute
 /// type a unit's first contribution is written straight into it. Any other goes through a pooled
 /// buffer, and is added when its lease closes.
+///
+/// With a few CPU ranks in one memory, reading their gradients twice moves no more bytes than
+/// writing and reading a sum. Stage 1 then reduces for the norm alone, and the update sums again.
 class WholeGradients {
  public:
   static constexpr bool collective = false;
@@ -29,7 +33,12 @@ class WholeGradients {
           whole(blueprint.reserve(
               Arena::shared, &MemoryUse::gradients,
               blueprint.layout.ranks * blueprint.layout.trainable_shards * size_of(type))),
-          pool(blueprint, Arena::device, [](const UnitLayout& u) { return u.trainable_shard; }) {}
+          pool(blueprint, Arena::device, [](const UnitLayout& u) { return u.trainable_shard; }) {
+      const int ranks = blueprint.layout.ranks;
+      blueprint.sums_twice = blueprint.policies.shards_state && !blueprint.separate_memories() &&
+                             Exchange::all_in_reach(blueprint.topology, ranks) &&
+                             ranks * size_of(type) <= 2 * size_of(DType::fp32);
+    }
 
     DType type;
     Region whole;
@@ -71,6 +80,9 @@ class WholeGradients {
   }
 
   void flush() {
+    // A rank has done reading this one's gradients of a unit once its new weights are here.
+    const bool sums_twice = runtime_.blueprint().sums_twice;
+    if (sums_twice) runtime_.transport().drain();
     for (std::size_t unit = 0; unit < phases_.size(); ++unit) {
       if (phases_[unit] == Phase::empty) {
         runtime_.backend().fill(whole(unit), std::byte{0}, elements(unit) * size_of(type_),
@@ -78,7 +90,9 @@ class WholeGradients {
       }
       if (phases_[unit] != Phase::sent) send(unit);
     }
-    clear();  // The sink has it all now, so a step that is refused and tried again counts it once.
+    // A step that is refused and tried again must count it all once, whether or not the sink keeps
+    // it.
+    std::ranges::fill(phases_, sums_twice ? Phase::summing : Phase::empty);
   }
 
   void clear() { std::ranges::fill(phases_, Phase::empty); }

@@ -9,6 +9,7 @@
 #include <system_error>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "shardopt/detail/checkpoint/manifest.hpp"
 #include "shardopt/detail/checkpoint/model_match.hpp"
@@ -27,22 +28,39 @@ namespace shardopt::detail::checkpoint {
 /// writes, which becomes its receipt or, if it fails, goes away.
 class Draft {
  public:
-  /// For rank 0, before any rank makes its Draft. Returns the generation.
-  static int prepare(const Path& run, const Manifest& manifest) {
+  /// Rank 0's hold on a run's folder, against a second job that would remove the draft.
+  struct Claim {
+    std::optional<File> lock{};
+    /// The other ranks need only this.
+    int generation = 0;
+  };
+
+  /// For rank 0, before any rank makes its Draft.
+  static Claim prepare(const Path& run, const Manifest& manifest) {
+    if (holds_checkpoint(run)) {
+      fail<FileError>(
+          "'{}' is one checkpoint. Save into the run's folder, which holds it, or into a new one",
+          run.string());
+    }
     make_folder(run);
+    Claim claim{File::lock_folder(run)};
+    if (!claim.lock)
+      fail<FileError>("another job is saving into '{}'. Give each a folder of its own",
+                      run.string());
     remove_partials(run);
     const Path folder = run / step_name(manifest.step);
-    require_same_model(folder, manifest);
-    int generation = 0;
-    while (is_there(folder / file_name(0, generation))) ++generation;
+    const std::vector<std::int64_t> steps = steps_in(run);
+    if (!steps.empty())
+      require_same_model(is_there(folder) ? folder : run / step_name(steps.back()), manifest);
+    while (is_there(folder / file_name(0, claim.generation))) ++claim.generation;
     make_one_folder(run / partial_name(manifest.step));
-    return generation;
+    return claim;
   }
 
-  Draft(Path run, std::int64_t step, int generation, int rank, int ranks)
+  Draft(Path run, std::int64_t step, Claim claim, int rank, int ranks)
       : run_(std::move(run)),
         partial_(run_ / partial_name(step)),
-        generation_(generation),
+        claim_(std::move(claim)),
         rank_(rank),
         ranks_(ranks) {}
   Draft(const Draft&) = delete;
@@ -50,8 +68,10 @@ class Draft {
 
   /// Gives back the room of a save that has failed.
   ~Draft() {
+    if (!claim_.lock) return;
     std::error_code ignored;
-    if (rank_ == 0) std::filesystem::remove_all(partial_, ignored);
+    std::filesystem::remove_all(partial_, ignored);
+    claim_.lock->unlock();
   }
 
   void mark() const {
@@ -66,7 +86,8 @@ class Draft {
 
   void write(const Parts& parts, const CopyToHost& copy, OpaqueBytes opaque) const {
     try {
-      FileRecord record = write_shard_file(partial_ / file_name(rank_, generation_), parts, copy);
+      FileRecord record =
+          write_shard_file(partial_ / file_name(rank_, claim_.generation), parts, copy);
       record.opaque = opaque;
       write_whole_file(mark_of(rank_), json_text(to_json(record)));
       rename_over(mark_of(rank_), receipt_of(rank_));
@@ -121,7 +142,7 @@ class Draft {
   [[nodiscard]] Path mark_of(int rank) const { return partial_ / formatted("{}.writing", rank); }
   [[nodiscard]] Path receipt_of(int rank) const { return partial_ / formatted("{}.written", rank); }
 
-  /// Two optimizers that save into one folder would replace each other's checkpoints.
+  /// Two optimizers that save into one folder would replace or prune each other's checkpoints.
   static void require_same_model(const Path& folder, const Manifest& manifest) {
     std::optional<Manifest> old;
     try {
@@ -150,7 +171,7 @@ class Draft {
 
   Path run_;
   Path partial_;
-  int generation_;
+  Claim claim_;
   int rank_;
   int ranks_;
 };

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "shardopt/checkpoint_options.hpp"
+#include "shardopt/detail/checkpoint/run_folder.hpp"
 #include "shardopt/detail/checkpoint/safetensors.hpp"
 #include "shardopt/detail/checkpoint/weight_names.hpp"
 #include "shardopt/detail/files/file.hpp"
@@ -52,8 +53,7 @@ class ExportFile {
     }
     writer.note("format", "pt");
     header_ = writer.bytes();
-    if (is_folder(path_))
-      fail<FileError>("'{}' is a folder. Name a file, such as model.safetensors", path_.string());
+    require_replaceable(path_);
     make_folder(path_.parent_path());
     file_.emplace(File::create(partial_));
   }
@@ -85,6 +85,17 @@ class ExportFile {
     std::string name;
     std::int64_t offset = 0;
   };
+
+  static void require_replaceable(const Path& path) {
+    if (!path.has_filename() ||
+        (is_there(path) && type_of(path) != std::filesystem::file_type::regular))
+      fail<FileError>("'{}' is a folder or a device. Name a file, such as model.safetensors",
+                      path.string());
+    const std::string name = path.filename().string();
+    if ((name == manifest_name || name.starts_with("rank-")) &&
+        holds_checkpoint(path.has_parent_path() ? path.parent_path() : "."))
+      fail<FileError>("'{}' is a part of the checkpoint there. Name another file", path.string());
+  }
 
   void require_fits_fp16(std::size_t param, const Values& values) {
     constexpr float rounds_to_infinity = 65520;

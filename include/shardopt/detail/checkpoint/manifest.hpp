@@ -116,9 +116,10 @@ inline SavedParam parse_param(const Field& entry, std::int64_t files) {
     const auto file = static_cast<std::size_t>(parts[0].count(files - 1));
     const bool in_order =
         end % block_elements == 0 && (end == 0 || file > param.pieces.back().file);
-    if (!in_order)
+    if (!in_order) {
       fail<FileError>("the pieces of '{}' are out of order, or split a block",
                       shortened(param.name));
+    }
     param.pieces.push_back({file, {end, end + parts[1].count(param.shape.elements() - end)}});
     end = param.pieces.back().elements.end;
   }

@@ -125,9 +125,10 @@ class Restorer {
     for (std::size_t index = 0; index < state_.arrays.slots().size() && !elements.empty();
          ++index) {
       const StateSlot& slot = state_.arrays.slots()[index];
-      if (is_moment(slot))
+      if (is_moment(slot)) {
         porter_.zero(state_.arrays.address(index, param, elements.begin),
                      slot.bytes(elements.size()));
+      }
     }
   }
 

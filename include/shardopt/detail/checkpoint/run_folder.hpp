@@ -54,6 +54,13 @@ inline std::string list_steps(const std::vector<std::int64_t>& steps) {
   return steps.empty() ? "none" : text;
 }
 
+/// Whether this is one checkpoint's own folder, whatever its name.
+inline bool holds_checkpoint(const Path& folder) {
+  const auto is_shard = [](const std::string& name) { return name.starts_with("rank-00000."); };
+  return is_folder(folder) && is_there(folder / manifest_name) &&
+         std::ranges::any_of(names_in(folder), is_shard);
+}
+
 /// The folder of the wanted step, or of the newest; empty if there is none. `dir` is a run's
 /// folder, or one checkpoint's.
 inline Path find_checkpoint(const Path& dir, std::optional<std::int64_t> wanted) {
@@ -69,6 +76,8 @@ inline Path find_checkpoint(const Path& dir, std::optional<std::int64_t> wanted)
           dir.string());
     }
   }
+  if (wanted && holds_checkpoint(dir))
+    fail<FileError>("'{}' is one checkpoint. To pick a step, name the run's folder", dir.string());
   if (!wanted) return steps.empty() ? Path() : dir / step_name(steps.back());
   if (!std::ranges::binary_search(steps, *wanted)) {
     fail<FileError>("'{}' has no checkpoint of step {}. Its steps are: {}", dir.string(), *wanted,

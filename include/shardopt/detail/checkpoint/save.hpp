@@ -5,6 +5,7 @@
 #include <cstring>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -170,14 +171,15 @@ inline Path save(const NamedState& state, const Path& run, const SaveOptions& op
 
   const bool leads = runtime.rank() == 0;
   Manifest manifest;
-  int generation = 0;
+  std::optional<Draft::Claim> claim;
   together<FileError>(channel, call, [&] {
-    if (leads) generation = Draft::prepare(run, manifest = describe(state, options.frozen));
+    claim.emplace(leads ? Draft::prepare(run, manifest = describe(state, options.frozen))
+                        : Draft::Claim());
   });
-  channel.broadcast(call, std::as_writable_bytes(std::span(&generation, 1)), 0);
+  channel.broadcast(call, std::as_writable_bytes(std::span(&claim->generation, 1)), 0);
   // A background thread must not follow a later change of the working folder.
   auto draft = std::make_shared<Draft>(std::filesystem::absolute(run), state.tally.applied,
-                                       generation, runtime.rank(), runtime.ranks());
+                                       std::move(*claim), runtime.rank(), runtime.ranks());
   std::optional<Shard> shard;
   together<FileError>(channel, call, [&] {
     draft->mark();

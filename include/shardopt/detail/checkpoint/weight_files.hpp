@@ -60,7 +60,7 @@ class WeightFiles {
   /// `path` is a file, an index or their folder.
   explicit WeightFiles(const Path& given) {
     const Path path = is_folder(given) ? find_weights_in(given) : given;
-    if (path.extension() != ".json") {
+    if (lower_case(path.extension().string()) != ".json") {
       const TensorFile file(files_.emplace_back(path));
       for (const auto& [name, tensor] : file.header().tensors)
         tensors_.emplace(name, Entry{0, tensor});
@@ -92,9 +92,10 @@ class WeightFiles {
     const TensorFile file(path);
     for (const std::string& name : names) {
       const auto found = file.header().tensors.find(name);
-      if (found == file.header().tensors.end())
+      if (found == file.header().tensors.end()) {
         fail<FileError>("'{}' lacks '{}', which the index puts there", path.string(),
                         shortened(name));
+      }
       tensors_.emplace(name, Entry{files_.size(), found->second});
     }
     files_.push_back(path);

@@ -94,6 +94,9 @@ class AccelerateFile {
     } else {
       set_nearest_stage(0, "plain data parallelism", kind.source);
     }
+    require_no_parallelism(own_, "parallelism_config.parallelism_config_tp_size", "tensor");
+    require_no_parallelism(own_, "parallelism_config.parallelism_config_cp_size", "context");
+    require_no_parallelism(own_, "parallelism_config.parallelism_config_sp_size", "sequence");
     own_.report_rest(inert_accelerate_keys, notes_);
   }
 
@@ -156,7 +159,7 @@ class AccelerateFile {
                  file_));
     }
     const Document document = read_document(path);
-    if (document.entries().empty() || is_accelerate(document))
+    if (!is_deepspeed(document) || is_accelerate(document))
       refuse(pointer, "but that is no DeepSpeed config");
     for (const Entry& entry : document.entries()) target_.add(entry);
   }

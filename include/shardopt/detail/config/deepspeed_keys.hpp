@@ -2,6 +2,7 @@
 
 // The keys of DeepSpeed 0.19.6 that give no setting of their own: inert, retired or refused.
 
+#include <algorithm>
 #include <array>
 #include <string>
 #include <string_view>
@@ -102,6 +103,24 @@ inline constexpr std::string_view stage_key = "zero_optimization.stage";
 inline constexpr std::string_view state_offload_key = "zero_optimization.offload_optimizer.device";
 inline constexpr std::string_view weight_offload_key = "zero_optimization.offload_param.device";
 
+inline bool is_deepspeed(const Document& document) {
+  constexpr auto sections = std::to_array<std::string_view>(
+      {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu",
+       "gradient_accumulation_steps", "gradient_clipping", "optimizer", "scheduler", "fp16", "bf16",
+       "bfloat16"});
+  return std::ranges::any_of(document.entries(), [&](const Entry& entry) {
+    return std::ranges::find(sections, entry.key.substr(0, entry.key.find('.'))) != sections.end();
+  });
+}
+
+inline void require_no_parallelism(KeyBook& keys, std::string_view size_key,
+                                   std::string_view kind) {
+  for (const Entry& entry : keys.all(size_key)) {
+    if (as_number(entry) > 1)
+      refuse(entry, formatted("but shardopt has no {} parallelism. Remove the key", kind));
+  }
+}
+
 inline void rename_retired_keys(KeyBook& keys, std::vector<std::string>& notes) {
   const auto note = [&](const std::string& source, std::string_view key) {
     if (!source.empty())
@@ -140,10 +159,8 @@ inline void refuse_unsupported(KeyBook& keys) {
       if (!is_auto(entry) && as_flag(entry)) refuse(entry, reason);
     }
   }
-  for (const Entry& entry : keys.all("tensor_parallel.autotp_size")) {
-    if (as_number(entry) > 1)
-      refuse(entry, "but shardopt has no tensor parallelism. Remove the section");
-  }
+  require_no_parallelism(keys, "tensor_parallel.autotp_size", "tensor");
+  require_no_parallelism(keys, "tensor_parallel.tp.tp_size", "tensor");
   for (const Entry& entry : keys.all("gradient_allreduce_op")) {
     one_of<bool>(entry, {{"mean", true}},
                  "but shardopt averages. Remove the key, and pass step a weight of 1 / ranks");

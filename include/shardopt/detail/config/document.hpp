@@ -18,14 +18,6 @@ inline constexpr int max_depth = 32;
 inline constexpr std::size_t max_nodes = 10'000;
 inline constexpr std::size_t max_key_bytes = 1000;
 
-inline std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& letter : lower) {
-    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
-  }
-  return lower;
-}
-
 /// One scalar of a file. Its text has no type yet, so that "8" and 8 mean the same.
 struct Entry {
   /// In lower case, with its sections and list indices: "optimizer.params.betas.0".

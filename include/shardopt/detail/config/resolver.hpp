@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -34,7 +35,12 @@ class Resolver {
     if (from_accelerate_) {
       const AccelerateFile translated(document, keys_, config_.notes);
     } else {
-      require_deepspeed(document);
+      if (!is_deepspeed(document)) {
+        fail<FileError>(
+            "{} is no DeepSpeed or accelerate config: it has none of their keys, such as "
+            "zero_optimization or distributed_type",
+            document.file());
+      }
       keys_ = KeyBook(document.entries());
     }
     rename_retired_keys(keys_, config_.notes);
@@ -55,22 +61,6 @@ class Resolver {
   template <class T>
   using Given = std::optional<T> ConfigValues::*;
 
-  static void require_deepspeed(const Document& document) {
-    for (const Entry& entry : document.entries()) {
-      const std::string_view section = std::string_view(entry.key).substr(0, entry.key.find('.'));
-      for (const std::string_view known :
-           {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu",
-            "gradient_accumulation_steps", "gradient_clipping", "optimizer", "scheduler", "fp16",
-            "bf16", "bfloat16"}) {
-        if (section == known) return;
-      }
-    }
-    fail<FileError>(
-        "{} is no DeepSpeed or accelerate config: it has none of their keys, such as "
-        "zero_optimization or distributed_type",
-        document.file());
-  }
-
   template <class T>
   Setting<T> with_caller(Setting<T> setting, Given<T> member, bool left_to_program = false) {
     if (const std::optional<T>& given = overrides_.*member) {
@@ -88,7 +78,7 @@ class Resolver {
   }
 
   template <class T>
-  static Setting<T> or_default(Setting<T> setting, std::type_identity_t<T> value,
+  static Setting<T> or_default(const Setting<T>& setting, std::type_identity_t<T> value,
                                bool fills_auto = false) {
     const bool open = setting.origin == Origin::none || (fills_auto && !setting.value);
     return open ? Setting<T>{std::move(value), Origin::by_default, "default"} : setting;
@@ -134,6 +124,7 @@ class Resolver {
     });
     Setting<DType> precision = launcher;
     Setting<DType> disabled;
+    std::map<DType, std::string> ruled_out;
     for (const DType type : {DType::fp16, DType::bf16}) {
       const Setting<bool> enabled = keys_.get(formatted("{}.enabled", to_string(type)), as_flag);
       if (enabled.value && precision.value && *enabled.value != (precision.value == type)) {
@@ -142,12 +133,29 @@ class Resolver {
                         to_string(*precision.value));
       }
       if (enabled.value == true) precision = {type, Origin::file, enabled.source};
-      if (enabled.value == false) disabled = {DType::fp32, Origin::file, enabled.source};
+      if (enabled.value == false) {
+        disabled = {DType::fp32, Origin::file, enabled.source};
+        ruled_out[type] = enabled.source;
+      }
       if (enabled.origin == Origin::automatic && !precision.value)
         precision = {{}, Origin::automatic, enabled.source};
     }
     if (precision.origin == Origin::none) precision = disabled;
     config_.precision = or_default(with_caller(precision, &ConfigValues::precision), DType::fp32);
+    if (precision.origin == Origin::automatic && config_.precision.value) respect(ruled_out);
+  }
+
+  /// An "auto" for one 16-bit type does not turn on the other, if the file has that off.
+  void respect(const std::map<DType, std::string>& ruled_out) {
+    const auto found = ruled_out.find(*config_.precision.value);
+    if (found == ruled_out.end()) return;
+    const auto& [type, source] = *found;
+    if (overrides_.precision) {
+      config_.notes.push_back(
+          formatted("the caller's {} overrides false from {}", to_string(type), source));
+    } else {
+      config_.precision = {DType::fp32, Origin::file, source};
+    }
   }
 
   void resolve_optimizer() {
@@ -158,7 +166,7 @@ class Resolver {
     });
     const Entry* section = keys_.first_in("optimizer");
     if (section != nullptr && !is_adamw.value)
-      fail<FileError>("{}: the optimizer needs a type. Add \"type\": \"AdamW\"", section->source);
+      fail<FileError>(R"({}: the optimizer needs a type. Add "type": "AdamW")", section->source);
 
     const Setting<bool> mode = keys_.get("optimizer.params.adam_w_mode", as_flag);
     config_.decoupled = or_default(is_adamw.value == true ? is_adamw : mode, true, true);

@@ -17,7 +17,7 @@ namespace shardopt::detail::config {
 
 [[noreturn]] inline void refuse(const Entry& entry, std::string_view reason) {
   const bool is_template =
-      entry.text.starts_with('$') || entry.text.starts_with("{{") || entry.text.starts_with('<');
+      entry.text.starts_with('$') || entry.text.starts_with('{') || entry.text.starts_with('<');
   fail<FileError>("{} is '{}', {}", entry.source, shortened(entry.text),
                   is_template
                       ? "which is a template that was never filled. Put the value in its place"

@@ -3,6 +3,7 @@
 // POSIX files. Every failure is a FileError that names the path.
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -11,6 +12,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -57,6 +59,17 @@ class File {
     // Some network file systems refuse, and keep names durable by themselves.
     if (::fsync(file.descriptor_) != 0 && errno != EINVAL) fail_on(folder, "sync");
   }
+
+  /// Holds the folder's lock for as long as the result lives. Empty if another process or thread
+  /// has it. A file system with no locks counts as giving it.
+  static std::optional<File> lock_folder(const Path& folder) {
+    File file(folder, O_RDONLY | O_DIRECTORY, "open");
+    if (::flock(file.descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+      return std::nullopt;
+    return file;
+  }
+  /// Closing is not enough, if a forked child still has the descriptor.
+  void unlock() const { ::flock(descriptor_, LOCK_UN); }
 
   File(File&& other) noexcept
       : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}

@@ -11,6 +11,14 @@
 
 namespace shardopt::detail {
 
+inline std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) {
+    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  }
+  return lower;
+}
+
 /// For quoting what a file holds, which may be of any length.
 inline std::string shortened(std::string_view text, std::size_t limit = 120) {
   return formatted("{}{}", text.substr(0, limit), text.size() > limit ? "..." : "");

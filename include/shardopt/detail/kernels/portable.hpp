@@ -42,12 +42,11 @@ ExactFloat sum_of_sources(const Sources& sources, std::int64_t index) {
 /// Reduces a tile from its element `from` on. The SIMD kernels leave their tails to this.
 template <Element T>
 void reduce_rest(const ReduceJob& job, const Tile& tile, std::int32_t from, NormLanes& lanes) {
-  float* sum = job.sum + tile.offset;
   for (std::int32_t i = from; i < tile.count; ++i) {
     ExactFloat value = sum_of_sources<T>(job.sources, tile.offset + i);
-    if (job.accumulate) value = ExactFloat(sum[i]) + value;
-    sum[i] = static_cast<float>(value);
-    const auto wide = static_cast<double>(sum[i]);
+    if (job.accumulate) value = ExactFloat(job.sum[tile.offset + i]) + value;
+    if (job.sum != nullptr) job.sum[tile.offset + i] = static_cast<float>(value);
+    const auto wide = static_cast<double>(static_cast<float>(value));
     double& lane = lanes[static_cast<std::size_t>(i % norm_lanes)];
     lane = opaque(lane + (wide * wide));  // The square is exact, so fusing it changes nothing.
   }
@@ -107,6 +106,13 @@ void hand_on(const UpdateJob& job, std::int64_t i) {
   static_cast<T*>(job.weights)[i] = T(job.master[i]);
 }
 
+template <Element T>
+ExactFloat gradient_at(const UpdateJob& job, std::int64_t i) {
+  if (job.sources.count == 0) return ExactFloat(job.gradient[i]);
+  return job.sources.type == DType::fp32 ? sum_of_sources<float>(job.sources, i)
+                                         : sum_of_sources<T>(job.sources, i);
+}
+
 /// Updates the block that starts at `block.begin`. It is short at the end of a tensor.
 template <class Rule, Element T>
 void update_block(const UpdateJob& job, Extent block,
@@ -126,7 +132,7 @@ void update_block(const UpdateJob& job, Extent block,
       }
     }
     ExactFloat weight(job.master[i]);
-    const ExactFloat gradient = ExactFloat(job.gradient[i]) * ExactFloat(job.gradient_scale);
+    const ExactFloat gradient = gradient_at<T>(job, i) * ExactFloat(job.gradient_scale);
     Rule::update(coefficients, gradient, weight, moments_at(i));
     job.master[i] = static_cast<float>(weight);
     hand_on<T>(job, i);

@@ -26,10 +26,7 @@ class Binding {
  public:
   /// Collective. Changes the module only once every rank's has been found to fit.
   Binding(std::unique_ptr<Lender> lender, Module& root)
-      : lender_(std::move(lender)),
-        root_(root),
-        buffers_(std::make_shared<Buffers>(root)),
-        tape_(*lender_) {
+      : lender_(std::move(lender)), buffers_(std::make_shared<Buffers>(root)), tape_(*lender_) {
     const NamedState state = lender_->state();
     const Runtime& runtime = state.runtime;
     const Model& model = runtime.model();
@@ -37,27 +34,26 @@ class Binding {
     for (const UnitId id : model.units()) units_.push_back({id});
 
     Channel& channel = runtime.channel();
-    const Call call = runtime.call("Sharded");
+    const Call call = runtime.call("ShardedModule");
     const std::vector<NamedModule> modules = list_modules(root);
-    std::vector<torch::Tensor> tensors;
+    std::vector<NamedParam> params;
     together<UsageError>(channel, call, [&] { enrol_units(model, modules); });
-    together<UsageError>(channel, call,
-                         [&] { tensors = find_params(state, list_params(modules)); });
+    together<UsageError>(channel, call, [&] { params = find_params(state, list_params(modules)); });
     const std::string buffers = broadcast_text(channel, call, buffers_->pack(), 0);
     if (const auto failure =
             try_together<FileError>(channel, call, [&] { buffers_->require_fit(buffers); }))
-      fail("Sharded: rank {} is unlike rank 0: {}", failure->rank, failure->message);
+      fail("ShardedModule: rank {} is unlike rank 0: {}", failure->rank, failure->message);
 
+    buffers_->unpack(buffers);
+    buffers_->convert(options_);
     for (const ParamId id : model.params()) {
-      const torch::Tensor& tensor = tensors[id.index()];
+      const NamedParam& param = params[id.index()];
       const torch::Tensor values =
-          runtime.rank() == 0 ? on_host(tensor, torch::kFloat32) : torch::Tensor();
+          runtime.rank() == 0 ? on_host(param.tensor(), torch::kFloat32) : torch::Tensor();
       state.tensors.set(id, values.defined() ? values.const_data_ptr() : nullptr, DType::fp32,
                         model.shape(id), {});
-      units_[model.unit(id).index()].params.emplace_back(tensor, model, id, options_);
+      units_[model.unit(id).index()].params.emplace_back(param.tensors, model, id, options_);
     }
-    buffers_->unpack(buffers);
-    convert_buffers();
     state.attachment = buffers_;
   }
 
@@ -72,14 +68,21 @@ class Binding {
     return lender_->forward(unit.id, ema);
   }
 
-  /// What ran before the last step cannot go backward, since its weights are gone.
+  /// What ran before the last step or discard cannot go backward.
   [[nodiscard]] Tape& tape() {
-    const std::int64_t step = lender_->state().tally.applied;
-    if (std::exchange(step_of_tape_, step) != step) tape_.clear();
+    const std::int64_t round = lender_->state().desk.round();
+    if (std::exchange(round_of_tape_, round) != round) tape_.clear();
     return tape_;
   }
 
-  void backward(torch::Tensor loss, bool retain_graph) {
+  void backward(torch::Tensor loss, bool retain_graph, const std::vector<Binding*>& through) {
+    std::vector<Tape*> others;
+    for (Binding* other : through) {
+      other->require_none_lent("backward");
+      if (other == this || std::ranges::count(through, other) > 1)
+        fail("backward: a module is given twice");
+      others.push_back(&other->tape());
+    }
     require_none_lent("backward");
     require_current_stream(lender_->state().runtime.options().device);
     if (loss.defined()) {
@@ -89,7 +92,7 @@ class Binding {
       loss =
           loss.to(torch::promoteTypes(loss.scalar_type(), torch::kFloat32)) * lender_->loss_scale();
     }
-    tape().backward(loss, retain_graph);
+    tape().backward(loss, retain_graph, std::move(others));
   }
 
   void require_none_lent(const char* call) const {
@@ -99,7 +102,7 @@ class Binding {
 
   /// Collective. The binding must be dropped afterwards.
   void fill_module() {
-    require_none_lent("unshard");
+    require_none_lent("restore_module");
     const NamedState state = lender_->state();
     for (Unit& unit : units_) {
       for (HollowParam& param : unit.params) {
@@ -107,10 +110,7 @@ class Binding {
         param.fill(at::from_blob(master.data(), sizes(state.runtime.model().shape(param.id()))));
       }
     }
-    for (const auto& buffer : root_.named_buffers()) {
-      if (const auto found = original_buffers_.find(buffer.key()); found != original_buffers_.end())
-        buffer->set_data(buffer->to(found->second));
-    }
+    buffers_->convert_back();
   }
 
  private:
@@ -120,54 +120,44 @@ class Binding {
     for (Unit& unit : units_) {
       const auto found = by_name.find(model.name(unit.id));
       if (found == by_name.end())
-        fail("Sharded: no module has the name of the unit '{}'", model.name(unit.id));
+        fail("ShardedModule: no module has the name of the unit '{}'", model.name(unit.id));
       enrolments_.emplace_back(*found->second, Place{this, &unit}, found->first);
     }
   }
 
   /// By ParamId.
-  static std::vector<torch::Tensor> find_params(const NamedState& state,
-                                                const std::vector<NamedParam>& params) {
+  static std::vector<NamedParam> find_params(const NamedState& state,
+                                             const std::vector<NamedParam>& params) {
+    require_no_other_views(params);
     const Model& model = state.runtime.model();
-    std::vector<torch::Tensor> tensors(model.params().size());
+    std::vector<NamedParam> by_id(model.params().size());
     for (const NamedParam& param : params) {
-      const std::string& name = param.names.front();
-      const ParamId id = model.param(name);
-      const Shape shape(param.tensor.sizes());
-      if (shape != model.shape(id) || tensors[id.index()].defined()) {
-        fail("Sharded: '{}' has another shape, or other ties, than when the model was described",
-             name);
-      }
-      if (shape.elements() > 0 && state.desk.is_set(id.index())) {
-        fail("Sharded: '{}' is set already, and would be overwritten. Load and resume afterwards",
-             name);
-      }
-      tensors[id.index()] = param.tensor;
+      const ParamId id = model.param(param.name());
+      if (Shape(param.tensor().sizes()) != model.shape(id) || !by_id[id.index()].names.empty())
+        fail(
+            "ShardedModule: '{}' has another shape, or other ties, than when the model was "
+            "described",
+            param.name());
+      if (param.tensor().numel() > 0 && state.desk.is_set(id.index()))
+        fail(
+            "ShardedModule: '{}' is set already, and would be overwritten. Load and resume "
+            "afterwards",
+            param.name());
+      by_id[id.index()] = param;
     }
     for (const ParamId id : model.params()) {
-      if (!tensors[id.index()].defined())
-        fail("Sharded: the module has no parameter '{}'", model.name(id));
+      if (by_id[id.index()].names.empty())
+        fail("ShardedModule: the module has no parameter '{}'", model.name(id));
     }
-    return tensors;
-  }
-
-  void convert_buffers() {
-    for (const auto& buffer : root_.named_buffers())
-      original_buffers_.emplace(buffer.key(), buffer->options());
-    for (const torch::Tensor& buffer : root_.buffers()) {
-      buffer.set_data(
-          buffer.to(Buffers::follows_weights(buffer) ? options_ : options_.dtype(buffer.dtype())));
-    }
+    return by_id;
   }
 
   std::unique_ptr<Lender> lender_;
-  Module& root_;
   torch::TensorOptions options_;
   std::shared_ptr<Buffers> buffers_;
-  std::map<std::string, torch::TensorOptions> original_buffers_;
   std::deque<Unit> units_;
   Tape tape_;
-  std::int64_t step_of_tape_ = 0;
+  std::int64_t round_of_tape_ = 0;
   std::deque<Enrolment> enrolments_;
 };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <map>
 #include <string>
 #include <string_view>
 
@@ -15,14 +16,29 @@
 
 namespace shardopt::detail::libtorch {
 
-/// A module's buffers as bytes: a line that describes each, an empty line, and their values.
+/// A module's buffers. As bytes, they are a line that describes each, an empty line, and their
+/// values.
 class Buffers final : public Attachment {
  public:
   explicit Buffers(const torch::nn::Module& module) : module_(module) {}
 
-  /// Whether the buffer takes the precision of the weights, as the operators that mix them need.
-  static bool follows_weights(const torch::Tensor& buffer) {
-    return buffer.is_floating_point() && buffer.scalar_type() != torch::kFloat64;
+  /// Moves all to the weights' device. Only running statistics take their type too, as the
+  /// normalisations demand. A table such as a noise schedule would be ruined by 16 bits.
+  void convert(torch::TensorOptions weights) {
+    const auto buffers = module_.named_buffers();
+    for (const auto& buffer : buffers) originals_.emplace(buffer.key(), buffer->options());
+    for (const auto& buffer : buffers) {
+      const bool runs =
+          buffer.key().ends_with("running_mean") || buffer.key().ends_with("running_var");
+      buffer->set_data(buffer->to(runs ? weights : weights.dtype(buffer->dtype())));
+    }
+  }
+
+  void convert_back() const {
+    for (const auto& buffer : module_.named_buffers()) {
+      if (const auto found = originals_.find(buffer.key()); found != originals_.end())
+        buffer->set_data(buffer->to(found->second));
+    }
   }
 
   [[nodiscard]] std::string pack() const override {
@@ -51,21 +67,21 @@ class Buffers final : public Attachment {
   }
 
   void unpack(std::string_view bytes) override {
-    const torch::NoGradGuard no_grad;
     bytes.remove_prefix(contents().size());
     for (const torch::Tensor& buffer : module_.buffers()) {
       if (buffer.numel() == 0) continue;
       const torch::Tensor dense = torch::empty(buffer.sizes(), stored_type(buffer));
       std::memcpy(dense.data_ptr(), bytes.data(), dense.nbytes());
       bytes.remove_prefix(dense.nbytes());
-      buffer.copy_(dense);
+      buffer.set_data(dense.to(buffer.options()));  // An expanded buffer cannot be copied into.
     }
   }
 
  private:
   /// The same for every precision, so that any can resume.
   static torch::ScalarType stored_type(const torch::Tensor& buffer) {
-    return follows_weights(buffer) ? torch::kFloat32 : buffer.scalar_type();
+    const auto type = buffer.scalar_type();
+    return buffer.is_floating_point() && type != torch::kFloat64 ? torch::kFloat32 : type;
   }
 
   /// Empty if there is no buffer.
@@ -84,6 +100,7 @@ class Buffers final : public Attachment {
   }
 
   const torch::nn::Module& module_;
+  std::map<std::string, torch::TensorOptions> originals_;
 };
 
 }  // namespace shardopt::detail::libtorch

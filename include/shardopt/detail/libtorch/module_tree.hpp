@@ -5,17 +5,31 @@
 #include <torch/nn/module.h>
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "shardopt/detail/libtorch/tensors.hpp"
 #include "shardopt/detail/require.hpp"
 
 namespace shardopt::detail::libtorch {
 
 using Module = torch::nn::Module;
+
+/// From a module, or any kind of pointer to one.
+template <class Given>
+auto& module_of(Given&& given) {
+  if constexpr (std::derived_from<std::remove_cvref_t<Given>, Module>) {
+    return given;
+  } else {
+    return *given;
+  }
+}
 
 inline constexpr std::string_view root_name = "(root)";
 
@@ -48,22 +62,40 @@ inline std::vector<NamedModule> list_modules(const Module& root) {
 }
 
 struct NamedParam {
-  torch::Tensor tensor;
-  /// Several if it is tied.
+  /// Several if they were tied with `set_data`.
+  std::vector<torch::Tensor> tensors;
+  /// Several if it is tied in any way.
   std::vector<std::string> names;
   /// The modules that enclose it under all its names, from the root down.
   std::vector<const Module*> lineage;
+
+  [[nodiscard]] const torch::Tensor& tensor() const { return tensors.front(); }
+  [[nodiscard]] const std::string& name() const { return names.front(); }
 };
 
+/// Tensors that show the same memory in the same way are one parameter.
 inline std::vector<NamedParam> list_params(const std::vector<NamedModule>& modules) {
   std::vector<NamedParam> params;
-  std::map<const void*, std::size_t> seen;
+  std::map<std::pair<const void*, std::int64_t>, std::size_t> by_start;
   for (const NamedModule& owner : modules) {
     for (const auto& member : owner.module->named_parameters(false)) {
-      const auto [found, is_new] = seen.emplace(member->unsafeGetTensorImpl(), params.size());
-      if (is_new) params.push_back({member.value(), {}, owner.lineage});
+      const torch::Tensor& tensor = member.value();
+      const std::string name = owner.name_of(member.key());
+      if (!tensor.is_floating_point() || tensor.layout() != torch::kStrided)
+        fail("'{}' is no dense floating-point tensor. Register it as a buffer", name);
+      const auto [found, is_new] =
+          by_start.emplace(std::pair(storage_of(tensor), tensor.storage_offset()), params.size());
+      if (is_new) params.push_back({{tensor}, {}, owner.lineage});
       NamedParam& param = params[found->second];
-      param.names.push_back(owner.name_of(member.key()));
+      param.names.push_back(name);
+      if (tensor.sizes() != param.tensor().sizes() || tensor.strides() != param.tensor().strides())
+        fail(
+            "'{}' and '{}' share memory, but not their shape. Register one, and make the view in "
+            "forward",
+            param.name(), name);
+      if (std::ranges::none_of(param.tensors,
+                               [&](const torch::Tensor& known) { return known.is_same(tensor); }))
+        param.tensors.push_back(tensor);
       std::erase_if(param.lineage, [&](const Module* module) {
         return std::ranges::find(owner.lineage, module) == owner.lineage.end();
       });
@@ -72,19 +104,16 @@ inline std::vector<NamedParam> list_params(const std::vector<NamedModule>& modul
   return params;
 }
 
-/// Two tensors over the same memory would each get their own copy, and drift apart.
-inline void require_shardable(const std::vector<NamedParam>& params) {
-  std::map<const void*, const NamedParam*> by_address;
+/// Any other tensor over a parameter's memory would keep showing the initial values.
+inline void require_no_other_views(const std::vector<NamedParam>& params) {
+  std::map<const void*, std::size_t> users;
+  for (const NamedParam& param : params) users[storage_of(param.tensor())] += param.tensors.size();
   for (const NamedParam& param : params) {
-    const torch::Tensor& tensor = param.tensor;
-    if (!tensor.is_floating_point() || tensor.layout() != torch::kStrided) {
-      fail("'{}' is no dense floating-point tensor. Register it as a buffer", param.names.front());
-    }
-    if (tensor.numel() == 0) continue;
-    const auto [other, is_new] = by_address.emplace(tensor.const_data_ptr(), &param);
-    if (is_new) continue;
-    fail("'{}' and '{}' are two tensors that share memory. To tie them, register one tensor twice",
-         other->second->names.front(), param.names.front());
+    if (param.tensor().storage().use_count() == users[storage_of(param.tensor())]) continue;
+    fail(
+        "'{}' shares its memory with a tensor that would go stale: a view, a detached copy, or one "
+        "that a graph has saved. Clone that, drop it, or make it in forward",
+        param.name());
   }
 }
 

@@ -27,7 +27,7 @@ class Enrolment {
   Enrolment(const Module& module, Place place, std::string_view name) : module_(&module) {
     const std::scoped_lock lock(mutex);
     if (places.emplace(module_, place).second) return;
-    fail("Sharded: the module '{}' is sharded already. Each rank must make its own", name);
+    fail("ShardedModule: the module '{}' is sharded already. Each rank must make its own", name);
   }
   Enrolment(const Enrolment&) = delete;
   Enrolment& operator=(const Enrolment&) = delete;

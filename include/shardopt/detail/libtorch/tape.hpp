@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/types.h>
 
+#include <deque>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -37,37 +38,49 @@ class Tape {
 
   void clear() { marks_.clear(); }
 
-  /// `loss` may be undefined.
-  void backward(const torch::Tensor& loss, bool retain_graph) {
-    std::vector<torch::Tensor> roots = retain_graph ? marks_ : std::exchange(marks_, {});
+  /// `loss` may be undefined. The units of the tapes in `through` only lend their weights.
+  void backward(const torch::Tensor& loss, bool retain_graph, std::vector<Tape*> through) {
+    through.push_back(this);
+    std::vector<torch::Tensor> roots;
+    std::deque<Pass> passes;
+    for (Tape* tape : through) {
+      passes.emplace_back(*tape, tape == this);
+      roots.insert(roots.end(), tape->marks_.begin(), tape->marks_.end());
+      if (!retain_graph) tape->clear();
+    }
     if (loss.defined()) roots.push_back(loss);
-    if (roots.empty()) return;
-    const Pass pass(*this);
-    torch::autograd::backward(roots, {}, retain_graph);
+    const OneThread one_thread;
+    if (!roots.empty()) torch::autograd::backward(roots, {}, retain_graph);
   }
 
  private:
-  /// Keeps CUDA's nodes on this thread. If the pass throws, the open leases are cut short.
-  class Pass {
-   public:
-    explicit Pass(Tape& tape) : tape_(tape) { state().set_multithreading_enabled(false); }
+  /// If the pass throws, the open leases are cut short.
+  struct Pass {
+    Pass(Tape& the_tape, bool learns) : tape(the_tape) { tape.learns_ = learns; }
     Pass(const Pass&) = delete;
     Pass& operator=(const Pass&) = delete;
     ~Pass() {
-      while (!tape_.open_.empty()) tape_.open_.pop_back();
-      state().set_multithreading_enabled(was_multithreaded_);
+      while (!tape.open_.empty()) tape.open_.pop_back();
     }
 
-   private:
-    static c10::AutogradState& state() { return c10::AutogradState::get_tls_state(); }
-
-    Tape& tape_;
-    bool was_multithreaded_ = state().get_multithreading_enabled();
+    Tape& tape;
   };
 
-  /// A frozen unit needs only its weights, which below stage 3 involves no other rank.
+  /// Keeps CUDA's nodes on this thread too.
+  struct OneThread {
+    OneThread() { state.set_multithreading_enabled(false); }
+    OneThread(const OneThread&) = delete;
+    OneThread& operator=(const OneThread&) = delete;
+    ~OneThread() { state.set_multithreading_enabled(was_enabled); }
+
+    c10::AutogradState& state = c10::AutogradState::get_tls_state();
+    bool was_enabled = state.get_multithreading_enabled();
+  };
+
+  /// A unit that does not learn needs only its weights, which below stage 3 involves no other rank.
   void open(Unit& unit) {
-    auto loan = unit.is_trained() ? lender_.backward(unit.id) : lender_.forward(unit.id, false);
+    auto loan =
+        learns_ && unit.is_trained() ? lender_.backward(unit.id) : lender_.forward(unit.id, false);
     open_.push_back(std::make_unique<LentUnit>(unit, std::move(loan), true));
   }
 
@@ -80,6 +93,7 @@ class Tape {
   torch::Tensor anchor_ = torch::zeros({}, torch::requires_grad());
   std::vector<torch::Tensor> marks_;
   std::vector<std::unique_ptr<LentUnit>> open_;
+  bool learns_ = true;
 };
 
 }  // namespace shardopt::detail::libtorch

@@ -23,6 +23,10 @@ inline torch::TensorOptions tensor_options(DType type, const Device& device) {
 
 inline torch::IntArrayRef sizes(const Shape& shape) { return {shape.begin(), shape.end()}; }
 
+inline const void* storage_of(const torch::Tensor& tensor) {
+  return tensor.storage().unsafeGetStorageImpl();
+}
+
 /// Dense, and on the CPU.
 inline torch::Tensor on_host(const torch::Tensor& tensor, torch::ScalarType type) {
   return tensor.detach().to(torch::kCPU, type).contiguous();

@@ -44,10 +44,10 @@ class LentUnit {
     const torch::NoGradGuard no_grad;
     for (const HollowParam& param : unit_.params) {
       param.require_unwritten();
-      const torch::Tensor& gradient = param.gradient();
-      if (!gradient.defined() || gradient.numel() == 0) continue;
-      const torch::Tensor dense = gradient.is_sparse() ? gradient.to_dense() : gradient;
-      at::from_blob(loan_->grad(param.id()), dense.sizes(), dense.options()).copy_(dense);
+      const torch::Tensor gradient = param.gradient();
+      if (!gradient.defined()) continue;
+      if (void* target = loan_->grad(param.id()))
+        at::from_blob(target, gradient.sizes(), gradient.options()).copy_(gradient);
     }
     loan_->end();
   }

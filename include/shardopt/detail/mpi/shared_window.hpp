@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <new>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #ifdef __linux__
@@ -49,7 +50,7 @@ class SharedWindow {
     std::error_code absent;
     const std::uintmax_t room = std::filesystem::space("/dev/shm", absent).available;
     const std::int64_t needed = near.local_size * (bytes + mpi_overhead);
-    if (absent || room >= static_cast<std::uintmax_t>(needed)) return;
+    if (absent || std::cmp_greater_equal(room, needed)) return;
     fail<MemoryError>(
         "needs {} of shared memory for its machine's {} ranks, but /dev/shm has {} free. {}",
         format_bytes(needed), near.local_size, format_bytes(static_cast<std::int64_t>(room)),

@@ -1,0 +1,214 @@
+#!/usr/bin/env python3
+"""Times DeepSpeed or FSDP2 on the job of bench/step.cpp, and prints a line of JSON.
+
+The model has the parameters of GPT-2 small and does no arithmetic, but writes every gradient in
+every step. There are two ranks of one thread. The case `gloo` times a reduce-scatter of 64 MiB.
+"""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch_adamw import ADAM, WEIGHT_AFTER_ONE_STEP
+
+RANKS = 2
+WIDTH = 768
+GRADIENT = 2**-10
+
+# The peers allocate large temporaries in every step, so each goal has its own allocator settings.
+MALLOC = {
+    "speed": "hugetlb=1:mmap_max=0:arena_max=1:trim_threshold=68719476736",
+    "memory": "mmap_threshold=65536",
+}
+
+# The fastest found. contiguous_gradients=False looks faster, but gives a wrong norm.
+ZERO = {
+    "zero1": {"stage": 1, "reduce_bucket_size": 10**7, "reduce_scatter": False},
+    "zero2": {"stage": 2, "reduce_bucket_size": 10**7, "reduce_scatter": False},
+    "zero3": {"stage": 3, "reduce_bucket_size": 10**7},
+}
+
+# Takes a whole step, and returns the gradient's norm.
+Step = Callable[[], float]
+
+
+class WriteGradients(torch.autograd.Function):
+    """The identity on x. Its backward pass makes a gradient for each parameter."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, *params: torch.Tensor) -> torch.Tensor:
+        ctx.shapes = [param.shape for param in params]
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad_x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        value = GRADIENT * (dist.get_rank() + 1)
+        return (grad_x, *(torch.full(shape, value, dtype=torch.bfloat16) for shape in ctx.shapes))
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, shapes: list[tuple[int, ...]]) -> None:
+        super().__init__()
+        for index, shape in enumerate(shapes):
+            self.register_parameter(f"p{index}", torch.nn.Parameter(torch.ones(shape)))
+        self.weight_seen = math.nan
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self.weight_seen = self.p0.view(-1)[-1].item()
+        return WriteGradients.apply(x, *self.parameters())
+
+
+def gpt2_small() -> torch.nn.Sequential:
+    d = WIDTH
+    norm: list[tuple[int, ...]] = [(d,), (d,)]
+    block = [*norm, (d, 3 * d), (3 * d,), (d, d), (d,), *norm]
+    block += [(d, 4 * d), (4 * d,), (4 * d, d), (d,)]
+    layers: list[list[tuple[int, ...]]] = [[(50257, d), (1024, d)], *[block] * 12, norm]
+    return torch.nn.Sequential(*map(Layer, layers))
+
+
+def loss_of(model: torch.nn.Module) -> torch.Tensor:
+    return model(torch.ones(8, dtype=torch.bfloat16, requires_grad=True)).sum()
+
+
+def with_deepspeed(model: torch.nn.Module, case: str) -> Step:
+    import deepspeed
+
+    # It serves inference alone, and would be compiled at every start.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    model.bfloat16()
+    engine, *_ = deepspeed.initialize(
+        model=model,
+        optimizer=torch.optim.AdamW(model.parameters(), fused=True, **ADAM),
+        config={
+            "train_micro_batch_size_per_gpu": 1,
+            "bf16": {"enabled": True, "check_grad_overflow": False},
+            "gradient_clipping": 1.0,
+            "zero_optimization": ZERO[case],
+            "zero_allow_untested_optimizer": True,
+            "steps_per_print": 10**9,
+        },
+    )
+
+    def step() -> float:
+        engine.backward(loss_of(engine))
+        engine.step()
+        return float(engine.get_global_grad_norm())
+
+    return step
+
+
+def with_fsdp2(model: torch.nn.Sequential) -> Step:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = init_device_mesh("cpu", (RANKS,))
+    for module in [*model, model]:
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAM)
+
+    def step() -> float:
+        loss_of(model).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return float(norm.full_tensor())
+
+    return step
+
+
+def require_answer(what: str, actual: float, expected: float, tolerance: float = 0) -> None:
+    if not math.isclose(actual, expected, rel_tol=tolerance):
+        raise RuntimeError(f"wrong answer: {what} is {actual}, not {expected}")
+
+
+def status_mib(field: str) -> float:
+    words = Path("/proc/self/status").read_text().split()
+    return int(words[words.index(field + ":") + 1]) / 1024
+
+
+def median_ms(work: Callable[[], object], rounds: int) -> float:
+    seconds = []
+    for _ in range(rounds):
+        dist.barrier()
+        start = time.perf_counter()
+        work()
+        dist.barrier()
+        seconds.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(seconds)
+
+
+def time_step(case: str, rounds: int) -> dict[str, float]:
+    # The libraries themselves do not count as the step's memory.
+    __import__("deepspeed" if case in ZERO else "torch.distributed.fsdp")
+    before = status_mib("VmRSS")
+    model = gpt2_small()
+    elements = sum(param.numel() for param in model.parameters())
+    step = with_deepspeed(model, case) if case in ZERO else with_fsdp2(model)
+    # Their norms are summed in fp32.
+    require_answer("the norm", step(), GRADIENT * (RANKS + 1) / 2 * math.sqrt(elements), 0.05)
+    step()
+    for layer in model:
+        require_answer("a weight", layer.weight_seen, WEIGHT_AFTER_ONE_STEP)
+    Path("/proc/self/clear_refs").write_text("5")
+    ms = median_ms(step, rounds)
+    peak = torch.tensor(status_mib("VmHWM") - before)
+    dist.all_reduce(peak)
+    return {"ms": ms, "peak MiB": peak.item() / RANKS}
+
+
+def time_reduce_scatter(rounds: int) -> dict[str, float]:
+    whole = torch.full((32 << 20,), dist.get_rank() + 1, dtype=torch.bfloat16)
+    shard = torch.empty_like(whole.chunk(RANKS)[0])
+    dist.reduce_scatter_tensor(shard, whole)
+    require_answer("the sum", shard[-1].item(), RANKS * (RANKS + 1) / 2)
+    return {"ms": median_ms(lambda: dist.reduce_scatter_tensor(shard, whole), 3 * rounds)}
+
+
+def run_rank(rank: int, store: str, case: str, rounds: int) -> None:
+    results = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # DeepSpeed logs to the standard output.
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
+    figures = time_reduce_scatter(rounds) if case == "gloo" else time_step(case, rounds)
+    if rank == 0:
+        print(json.dumps(figures), file=results, flush=True)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=[*ZERO, "fsdp2", "gloo"])
+    parser.add_argument("--goal", choices=MALLOC, default="speed")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    # With all of these set, DeepSpeed does not look for the machine's address.
+    os.environ.update(
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT="29500",
+        GLOO_SOCKET_IFNAME="lo",
+        WORLD_SIZE=str(RANKS),
+        LOCAL_SIZE=str(RANKS),
+        OMP_NUM_THREADS="1",
+        DS_ACCELERATOR="cpu",
+        GLIBC_TUNABLES=":".join(f"glibc.malloc.{s}" for s in MALLOC[arguments.goal].split(":")),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(
+            run_rank, (f"{folder}/store", arguments.case, arguments.rounds), nprocs=RANKS
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+// A whole training step on the shapes of GPT-2 small: bf16, clipping, and one thread per rank.
+
+#include "job.hpp"
+#include "memory_use.hpp"
+#include "ranks.hpp"
+
+namespace bench {
+namespace {
+
+so::Model gpt2_small() {
+  constexpr int d = 768;
+  so::Model model;
+  const auto add = [&](const std::vector<so::Shape>& shapes) {
+    const so::UnitId unit = model.add_unit(std::to_string(model.units().size()));
+    for (const so::Shape& shape : shapes)
+      model.add_param(unit, std::to_string(model.params().size()), shape);
+  };
+  add({{50257, d}, {1024, d}});
+  for (int block = 0; block < 12; ++block) {
+    add({{d},
+         {d},
+         {d, 3 * d},
+         {3 * d},
+         {d, d},
+         {d},
+         {d},
+         {d},
+         {d, 4 * d},
+         {4 * d},
+         {4 * d, d},
+         {d}});
+  }
+  add({{d}, {d}});
+  require_answer("the model's size", static_cast<double>(model.elements()), 124'439'808, 0);
+  return model;
+}
+
+template <class Stage>
+void step(benchmark::State& state) {
+  const PeakMemory memory;
+  on_ranks([&](const Seat& seat) {
+    so::Group& group = seat.group;
+    so::Optimizer<Stage, so::Bf16> opt(group, gpt2_small(), job_options(1));
+    set_ones(opt);
+    check_first_step(opt, group);
+    // A step leaves its gathers to the next forward pass, so each round holds one step's work.
+    const auto round = [&] {
+      forward_backward(opt, group.rank());
+      opt.step();
+      group.barrier();
+    };
+    round();
+    if (seat.leads_process) {
+      for ([[maybe_unused]] const auto iteration : state) round();
+    } else {
+      for (benchmark::IterationCount i = 0; i < state.max_iterations; ++i) round();
+    }
+    const double peak = group.sum(seat.leads_process ? memory.mib() : 0) / group.size();
+    if (group.rank() != 0) return;
+    state.counters["peak MiB"] = peak;
+    state.counters["planned MiB"] = static_cast<double>(opt.memory().device_bytes()) / 0x1p20;
+  });
+}
+
+void configure(benchmark::internal::Benchmark* cases) {
+  cases->UseRealTime()->Unit(benchmark::kMillisecond)->Iterations(7);
+}
+
+BENCHMARK_TEMPLATE(step, so::Stage1)->Apply(configure);
+BENCHMARK_TEMPLATE(step, so::Stage2)->Apply(configure);
+BENCHMARK_TEMPLATE(step, so::Stage3)->Apply(configure);
+
+}  // namespace
+}  // namespace bench

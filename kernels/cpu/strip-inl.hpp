@@ -1,0 +1,114 @@
+// The number type of the tuned kernels: a few vectors that are worked on in step. A rule is one
+// long chain of dependent operations, and a single vector would leave the processor waiting.
+// Highway includes this file once per instruction set, hence the toggling guard.
+#if defined(SHARDOPT_STRIP_INL_HPP) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARDOPT_STRIP_INL_HPP
+#undef SHARDOPT_STRIP_INL_HPP
+#else
+#define SHARDOPT_STRIP_INL_HPP
+#endif
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "lanes-inl.hpp"
+#include "shardopt/detail/kernels/jobs.hpp"
+
+#ifdef SHARDOPT_SIMD
+
+HWY_BEFORE_NAMESPACE();
+namespace shardopt::detail::tuned::HWY_NAMESPACE {
+
+/// MulAdd is never used: it is fused on some targets only.
+struct Strip {
+  static constexpr std::size_t vectors = 4;
+  static constexpr std::int32_t size = vectors * width;
+
+  Strip() = default;
+  explicit Strip(float value) { parts.fill(hn::Set(Floats(), value)); }
+
+  std::array<Vector, vectors> parts;
+};
+
+template <auto operation, class... Strips>
+HWY_INLINE Strip each(const Strips&... strips) {
+  Strip result;
+  for (std::size_t k = 0; k < Strip::vectors; ++k) result.parts[k] = operation(strips.parts[k]...);
+  return result;
+}
+
+inline Strip operator+(const Strip& a, const Strip& b) {
+  return each<[](Vector x, Vector y) HWY_ATTR { return hn::Add(x, y); }>(a, b);
+}
+inline Strip operator-(const Strip& a, const Strip& b) {
+  return each<[](Vector x, Vector y) HWY_ATTR { return hn::Sub(x, y); }>(a, b);
+}
+inline Strip operator*(const Strip& a, const Strip& b) {
+  return each<[](Vector x, Vector y) HWY_ATTR { return hn::Mul(x, y); }>(a, b);
+}
+inline Strip operator/(const Strip& a, const Strip& b) {
+  return each<[](Vector x, Vector y) HWY_ATTR { return hn::Div(x, y); }>(a, b);
+}
+inline Strip sqrt(const Strip& a) {
+  return each<[](Vector x) HWY_ATTR { return hn::Sqrt(x); }>(a);
+}
+inline Strip abs(const Strip& a) {
+  return each<[](Vector x) HWY_ATTR { return hn::Abs(x); }>(a);
+}
+inline Strip min(const Strip& a, const Strip& b) {
+  return each<[](Vector x, Vector y) HWY_ATTR { return hn::Min(x, y); }>(a, b);
+}
+inline Strip max(const Strip& a, const Strip& b) {
+  return each<[](Vector x, Vector y) HWY_ATTR { return hn::Max(x, y); }>(a, b);
+}
+inline Strip copysign(const Strip& a, const Strip& b) {
+  return each<[](Vector x, Vector y) HWY_ATTR { return hn::CopySign(x, y); }>(a, b);
+}
+
+inline float largest_of(const Strip& strip) {
+  Vector largest = strip.parts[0];
+  for (const Vector part : strip.parts) largest = hn::Max(largest, part);
+  return hn::GetLane(hn::MaxOfLanes(Floats(), largest));
+}
+
+/// For an array that is read from end to end. It asks for later lines too, since the processor's
+/// own prefetcher falls behind while the arithmetic fills its window.
+template <class T>
+HWY_INLINE Strip load_strip(const T* from) {
+  constexpr std::uintptr_t lead = 1024;
+  for (std::size_t line = 0; line < Strip::size * sizeof(T); line += 64) {
+    // NOLINTNEXTLINE(*-int-to-ptr): it may point past the array
+    hwy::Prefetch(
+        reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(from) + lead + line));
+  }
+  Strip strip;
+  for (std::size_t k = 0; k < Strip::vectors; ++k) strip.parts[k] = load(from + (k * width));
+  return strip;
+}
+
+template <bool streaming = false, class T>
+HWY_INLINE void store_strip(const Strip& strip, T* to) {
+  for (std::size_t k = 0; k < Strip::vectors; ++k)
+    store<streaming>(strip.parts[k], to + (k * width));
+}
+
+/// Of the run of sources that starts with `first`.
+template <class T>
+HWY_INLINE Strip sum_of_run(const Sources& sources, int first, std::int64_t index) {
+  Strip run = load_strip(sources.at<T>(first) + index);
+  const int end = std::min(first + sources.run_length, sources.count);
+  for (int source = first + 1; source < end; ++source)
+    run = run + load_strip(sources.at<T>(source) + index);
+  return run;
+}
+
+}  // namespace shardopt::detail::tuned::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
+#endif
