@@ -1,7 +1,7 @@
 #include <ATen/Parallel.h>
-#include <fmt/format.h>
 
 #include <exception>
+#include <iostream>
 #include <shardopt/shardopt.hpp>
 
 #include "flags.hpp"
@@ -37,6 +37,6 @@ int main(int argc, char** argv) try {
   if (const int* status = std::get_if<int>(&parsed)) return *status;
   diffusion::run(std::get<diffusion::Flags>(parsed));
 } catch (const std::exception& error) {
-  fmt::print(stderr, "train_diffusion: {}\n", error.what());
+  std::cerr << "train_diffusion: " << error.what() << '\n';
   return 1;
 }

@@ -92,7 +92,9 @@ class LeaseDesk {
 
   [[nodiscard]] const std::byte* weight(const OpenLease& lease, ParamId param) const {
     const bool averaged = lease.ema && !runtime_.model().options(param).frozen;
-    return (averaged ? lease.averages : lease.weights) + offset(lease, param);
+    const std::byte* whole = averaged ? lease.averages : lease.weights;
+    const std::int64_t start = offset(lease, param);
+    return whole == nullptr ? nullptr : whole + start;  // Empty tensors need no buffer.
   }
 
   /// Zero-fills at the first request of a lease, unless the caller will overwrite it.

@@ -44,9 +44,10 @@ class Draft {
     }
     make_folder(run);
     Claim claim{File::lock_folder(run)};
-    if (!claim.lock)
+    if (!claim.lock) {
       fail<FileError>("another job is saving into '{}'. Give each a folder of its own",
                       run.string());
+    }
     remove_partials(run);
     const Path folder = run / step_name(manifest.step);
     const std::vector<std::int64_t> steps = steps_in(run);

@@ -88,9 +88,10 @@ class ExportFile {
 
   static void require_replaceable(const Path& path) {
     if (!path.has_filename() ||
-        (is_there(path) && type_of(path) != std::filesystem::file_type::regular))
+        (is_there(path) && type_of(path) != std::filesystem::file_type::regular)) {
       fail<FileError>("'{}' is a folder or a device. Name a file, such as model.safetensors",
                       path.string());
+    }
     const std::string name = path.filename().string();
     if ((name == manifest_name || name.starts_with("rank-")) &&
         holds_checkpoint(path.has_parent_path() ? path.parent_path() : "."))

@@ -133,16 +133,18 @@ class Binding {
     std::vector<NamedParam> by_id(model.params().size());
     for (const NamedParam& param : params) {
       const ParamId id = model.param(param.name());
-      if (Shape(param.tensor().sizes()) != model.shape(id) || !by_id[id.index()].names.empty())
+      if (Shape(param.tensor().sizes()) != model.shape(id) || !by_id[id.index()].names.empty()) {
         fail(
             "ShardedModule: '{}' has another shape, or other ties, than when the model was "
             "described",
             param.name());
-      if (param.tensor().numel() > 0 && state.desk.is_set(id.index()))
+      }
+      if (param.tensor().numel() > 0 && state.desk.is_set(id.index())) {
         fail(
             "ShardedModule: '{}' is set already, and would be overwritten. Load and resume "
             "afterwards",
             param.name());
+      }
       by_id[id.index()] = param;
     }
     for (const ParamId id : model.params()) {

@@ -88,11 +88,13 @@ inline std::vector<NamedParam> list_params(const std::vector<NamedModule>& modul
       if (is_new) params.push_back({{tensor}, {}, owner.lineage});
       NamedParam& param = params[found->second];
       param.names.push_back(name);
-      if (tensor.sizes() != param.tensor().sizes() || tensor.strides() != param.tensor().strides())
+      if (tensor.sizes() != param.tensor().sizes() ||
+          tensor.strides() != param.tensor().strides()) {
         fail(
             "'{}' and '{}' share memory, but not their shape. Register one, and make the view in "
             "forward",
             param.name(), name);
+      }
       if (std::ranges::none_of(param.tensors,
                                [&](const torch::Tensor& known) { return known.is_same(tensor); }))
         param.tensors.push_back(tensor);
