@@ -85,9 +85,16 @@ __device__ int first_bad_source(const ReduceArguments& arguments, const Tile& ti
   return first == count ? TileReport::no_source : first;
 }
 
+// For sm_120, ptxas would spill to fit more blocks. Asking for 6 leaves it 80 registers.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+#define SHARDOPT_REDUCE_BOUNDS __launch_bounds__(block_threads, 6)
+#else
+#define SHARDOPT_REDUCE_BOUNDS __launch_bounds__(block_threads)
+#endif
+
 template <class T>
-__global__ void __launch_bounds__(block_threads)
-    reduce_kernel(const __grid_constant__ ReduceArguments arguments) {
+__global__ void SHARDOPT_REDUCE_BOUNDS reduce_kernel(const
+                                                     __grid_constant__ ReduceArguments arguments) {
   const ReduceJob& job = arguments.job;
   const Tile tile = job.tiles[blockIdx.x];
   double lanes[pack_elements] = {};
