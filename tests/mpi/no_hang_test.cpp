@@ -142,10 +142,7 @@ TEST_CASE("a stopped process is named at the timeout") {
   MPI_Bcast(&stopped, 1, MPI_INT, 1, world());
   const RankBody body = [&](AnyOptimizer& opt, so::Group& group) {
     group.barrier();
-    if (group.rank() == 1) {
-      std::raise(SIGSTOP);
-      return group.barrier();
-    }
+    if (group.rank() == 1) std::raise(SIGSTOP);  // Once continued, it is too late for the step.
     group.set_timeout(group.rank() == 0 ? 2s : 60s);
     try {
       opt.step();
