@@ -1,5 +1,10 @@
 cmake_minimum_required(VERSION 3.22)
-project(shardopt VERSION 0.0.1 DESCRIPTION "ZeRO-style sharded training for C++ trainers" LANGUAGES CXX)
+
+file(STRINGS include/shardopt/version.hpp shardopt_version REGEX "^#define SHARDOPT_VERSION_")
+list(TRANSFORM shardopt_version REPLACE ".* " "")
+list(JOIN shardopt_version . shardopt_version)
+project(shardopt VERSION ${shardopt_version}
+  DESCRIPTION "ZeRO-style sharded training for C++ trainers" LANGUAGES CXX)
 
 option(SHARDOPT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDOPT_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
@@ -30,9 +35,12 @@ find_package(fmt 8 REQUIRED)
 find_package(hwy 1.0 REQUIRED)
 find_package(Eigen3 QUIET NO_MODULE)
 
-add_subdirectory(kernels/cpu)
+add_subdirectory(src)
 
 include(cmake/cuda.cmake)
+if(SHARDOPT_NCCL AND NOT SHARDOPT_NCCL STREQUAL AUTO AND NOT shardopt_with_cuda)
+  message(FATAL_ERROR "SHARDOPT_NCCL needs CUDA, which is off or was not found")
+endif()
 if(shardopt_with_cuda)
   add_subdirectory(kernels/cuda)
 endif()
@@ -45,6 +53,14 @@ if(TARGET Eigen3::Eigen)
   shardopt_add_component(eigen INTERFACE)
   target_link_libraries(shardopt_eigen INTERFACE shardopt::shardopt Eigen3::Eigen)
 endif()
+
+get_property(shardopt_components GLOBAL PROPERTY SHARDOPT_COMPONENTS)
+if(shardopt_with_nccl)
+  list(APPEND shardopt_components nccl)
+endif()
+file(GENERATE OUTPUT components.txt CONTENT "$<JOIN:${shardopt_components},\n>\n")  # For scripts.
+list(JOIN shardopt_components ", " shardopt_components)
+message(STATUS "shardopt ${PROJECT_VERSION} has: ${shardopt_components}")
 
 if(SHARDOPT_BUILD_TOOLS OR SHARDOPT_BUILD_TESTS)
   add_subdirectory(tools/shardopt)
@@ -61,4 +77,7 @@ if(SHARDOPT_BUILD_TESTS)
 endif()
 if(SHARDOPT_INSTALL)
   include(cmake/install.cmake)
+  if(PROJECT_IS_TOP_LEVEL)
+    include(cmake/package.cmake)
+  endif()
 endif()

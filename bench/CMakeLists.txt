@@ -15,7 +15,7 @@ target_compile_options(bench_optimizer PRIVATE -O2)
 shardopt_add_program(bench_checkpoint SOURCES checkpoint.cpp LIBRARIES bench_probes shardopt::checkpoint)
 target_compile_options(bench_checkpoint PRIVATE -O2)
 if(TARGET model_file)
-  shardopt_add_program(peak_memory SOURCES peak_memory.cpp LIBRARIES model_file)
+  shardopt_add_program(peak_memory SOURCES peak_memory.cpp LIBRARIES model_file benchmark::benchmark)
   target_compile_options(peak_memory PRIVATE -O1)
 endif()
 

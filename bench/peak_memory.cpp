@@ -6,6 +6,7 @@
 
 #include <shardopt/shardopt.hpp>
 
+#include "job.hpp"
 #include "model_file.hpp"
 
 namespace so = shardopt;
@@ -14,16 +15,10 @@ namespace {
 
 template <class Optimizer>
 std::int64_t planned_after_steps(so::Group& group, const so::Model& model) {
-  Optimizer opt(group, model, {.max_grad_norm = 1});
-  for (const so::ParamId param : model.params())
-    opt.initialize(param, [](std::int64_t, std::span<float>) {});
+  Optimizer opt(group, model, bench::job_options(0));
+  bench::set_ones(opt);
   for (int step = 0; step < 2; ++step) {
-    for (const so::UnitId unit : model.units()) opt.forward(unit).end();
-    for (auto unit = model.units().size(); unit-- > 0;) {
-      const auto lease = opt.backward(model.units()[unit]);
-      for (const so::ParamId param : model.params(model.units()[unit]))
-        std::ranges::fill(lease.grad(param, so::overwrite), so::bfloat16(1));
-    }
+    bench::forward_backward(opt, group.rank());
     opt.step();
   }
   return opt.memory().device_bytes();

@@ -23,3 +23,18 @@ install(FILES
   ${PROJECT_BINARY_DIR}/shardopt-config.cmake
   ${PROJECT_BINARY_DIR}/shardopt-config-version.cmake
   DESTINATION ${package_dir})
+
+# For Makefiles. Paths are relative to the file, so that the installation may move.
+function(shardopt_install_pc name requires flags libraries)
+  set(folder ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig)
+  file(RELATIVE_PATH to_headers ${folder} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+  configure_file(cmake/shardopt.pc.in ${name}.pc @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/${name}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endfunction()
+
+shardopt_install_pc(shardopt "fmt, libhwy" -DSHARDOPT_COMPILED "-lshardopt -lpthread")
+if(shardopt_with_nccl)
+  shardopt_install_pc(shardopt-cuda shardopt -DSHARDOPT_WITH_NCCL "-lshardopt_cuda -lnccl -ldl")
+elseif(shardopt_with_cuda)
+  shardopt_install_pc(shardopt-cuda shardopt "" "-lshardopt_cuda -ldl")
+endif()

@@ -24,7 +24,7 @@ shardopt_add_program(train_gpt
     gpt/main.cpp gpt/network.cpp gpt/parameters.cpp gpt/progress.cpp gpt/sample.cpp
   LIBRARIES example_recipe shardopt::checkpoint shardopt::eigen CLI11::CLI11)
 target_compile_definitions(train_gpt PRIVATE SHARDOPT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-# The time goes in layers.cpp. The rest, with its 54 policy combinations, should compile fast.
+# The time goes in layers.cpp. The rest should compile fast.
 target_compile_options(train_gpt PRIVATE -O1)
 set_source_files_properties(gpt/layers.cpp PROPERTIES COMPILE_OPTIONS -O3)
 

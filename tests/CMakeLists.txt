@@ -48,8 +48,26 @@ target_include_directories(counted_heap PRIVATE .)
 target_compile_features(counted_heap PRIVATE cxx_std_20)
 shardopt_set_warnings(counted_heap)
 shardopt_add_suite(heap LIBRARIES checkpoint_support counted_heap)
+shardopt_add_suite(vast LIBRARIES checkpoint_support)
+target_sources(vast_tests PRIVATE vast/folded_heap.cpp)
 shardopt_add_suite(scenarios LIBRARIES checkpoint_support counted_heap shardopt::config)
 target_compile_options(scenarios_tests PRIVATE -O0)
+
+shardopt_add_suite(docs LIBRARIES checkpoint_support shardopt::config)
+target_compile_options(docs_tests PRIVATE -O0)
+add_test(NAME docs.snippets COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/docs/snippets.sh)
+foreach(component IN ITEMS mpi cuda)
+  if(TARGET shardopt::${component})
+    add_library(doc_${component}_blocks OBJECT docs/${component}_blocks.cpp)
+    target_link_libraries(doc_${component}_blocks PRIVATE shardopt::${component})
+    target_compile_options(doc_${component}_blocks PRIVATE -O0)
+    shardopt_set_warnings(doc_${component}_blocks)
+  endif()
+endforeach()
+if(TARGET doc_cuda_blocks AND TARGET shardopt::mpi)
+  target_link_libraries(doc_cuda_blocks PRIVATE shardopt::mpi)
+  target_compile_definitions(doc_cuda_blocks PRIVATE WITH_MPI)
+endif()
 
 if(TARGET shardopt::libtorch)
   shardopt_add_suite(libtorch LIBRARIES shardopt::libtorch shardopt::checkpoint)
@@ -63,19 +81,14 @@ set(bare_compiler ${CMAKE_CXX_COMPILER} -std=c++20 -I${PROJECT_SOURCE_DIR}/inclu
 
 add_subdirectory(compile_fail)
 add_subdirectory(headers)
+add_subdirectory(packaging)
 
 shardopt_add_program(print_bits SOURCES flags/print_bits.cpp LIBRARIES shardopt::shardopt)
 target_compile_options(print_bits PRIVATE -O0)
 add_test(NAME flags.same_bits COMMAND_EXPAND_LISTS
   COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/flags/same_bits.sh $<TARGET_FILE:print_bits> ${bare_compiler})
 
-if(SHARDOPT_INSTALL)
-  add_test(NAME packaging.installed
-    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/packaging/installed.sh ${PROJECT_BINARY_DIR} ${shardopt_with_cuda})
-endif()
-
 if(SHARDOPT_BUILD_EXAMPLES)
-  add_test(NAME examples.readme_snippet COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/examples/readme_snippet.sh)
   foreach(check IN ITEMS learns gradients same_losses resumes pretrained configs bad_input)
     add_test(NAME examples.train_gpt.${check}
       COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_gpt.sh $<TARGET_FILE:train_gpt> ${check})

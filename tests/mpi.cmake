@@ -13,7 +13,7 @@ function(add_mpi_test name)
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS mpi/*_test.cpp)
-shardopt_add_program(mpi_tests SOURCES ${sources} mpi/world.cpp LIBRARIES checkpoint_support shardopt::mpi)
+shardopt_add_program(mpi_tests SOURCES ${sources} mpi/world.cpp LIBRARIES checkpoint_support counted_heap shardopt::mpi)
 target_precompile_headers(mpi_tests PRIVATE mpi/world.hpp)
 
 # add_mpi_job(<file's behaviour> <ranks>...)
@@ -29,9 +29,14 @@ add_mpi_job(no_hang 2 3)
 add_mpi_job(checkpoint 3)
 add_mpi_job(borrowing 3)
 add_mpi_job(memory 2)
+add_mpi_job(shortage 2)
 add_mpi_job(finalize 2)
 
 if(SHARDOPT_BUILD_EXAMPLES)
   add_mpi_test(train_gpt
     ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_gpt.sh $<TARGET_FILE:train_gpt> mpi ${mpiexec})
+  if(TARGET train_diffusion)
+    add_mpi_test(train_diffusion
+      ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_diffusion_mpi.sh $<TARGET_FILE:train_diffusion> ${mpiexec})
+  endif()
 endif()

@@ -5,6 +5,7 @@
 #include <shardopt/shardopt.hpp>
 
 #include "flags.hpp"
+#include "launch/optimizer_type.hpp"
 #include "train.hpp"
 
 namespace diffusion {
@@ -12,13 +13,10 @@ namespace {
 
 void run_rank(const Flags& flags, so::Group& group) {
   const launch::Recipe recipe = launch::make_recipe(flags.wishes, group.size());
-  const auto trainer_for = []<class Optimizer>(std::type_identity<Optimizer>) {
-    return &train<Optimizer>;
-  };
-  auto* trainer = flags.wishes.adam8bit ? so::with_optimizer_type<so::AnyPrecision, so::Adam8bit>(
-                                              recipe.policies, trainer_for)
-                                        : so::with_optimizer_type(recipe.policies, trainer_for);
-  trainer(flags, recipe, group);
+  launch::with_optimizer_type(flags.wishes, recipe,
+                              [&]<class Optimizer>(std::type_identity<Optimizer>) {
+                                train<Optimizer>(flags, recipe, group);
+                              });
 }
 
 void run(const Flags& flags) {

@@ -84,7 +84,7 @@ void train(const Flags& flags, const launch::Recipe& recipe, so::Group& group) {
   Optimizer opt(
       group,
       so::libtorch::describe(*model, {.units = {"encoder", "denoiser", "denoiser.blocks.*"}}),
-      recipe.options);
+      recipe.options, recipe.policies.stage, recipe.policies.offload);
   so::libtorch::ShardedModule sharded(opt, *model);
   const int done = start(flags, opt);
   const bool leads = group.rank() == 0;

@@ -5,6 +5,7 @@
 
 #include "flags.hpp"
 #include "gradient_check.hpp"
+#include "launch/optimizer_type.hpp"
 #include "train.hpp"
 
 namespace gpt {
@@ -12,14 +13,10 @@ namespace {
 
 void run_rank(const Job& job, so::Group& group) {
   const Recipe recipe = launch::make_recipe(job.flags.wishes, group.size());
-  const auto trainer_for = []<class Optimizer>(std::type_identity<Optimizer>) {
-    return &train<Optimizer>;
-  };
-  auto* trainer =
-      job.flags.wishes.adam8bit
-          ? so::with_optimizer_type<so::AnyPrecision, so::Adam8bit>(recipe.policies, trainer_for)
-          : so::with_optimizer_type(recipe.policies, trainer_for);
-  trainer(job, recipe, group);
+  launch::with_optimizer_type(job.flags.wishes, recipe,
+                              [&]<class Optimizer>(std::type_identity<Optimizer>) {
+                                train<Optimizer>(job, recipe, group);
+                              });
 }
 
 int run(const Flags& flags) {

@@ -69,7 +69,8 @@ inline Progress introduce(const Job& job, const Recipe& recipe, int ranks,
 template <class Optimizer>
 void train(const Job& job, const Recipe& recipe, so::Group& group) {
   const Flags& flags = job.flags;
-  Optimizer opt(group, job.parameters.model, recipe.options);
+  Optimizer opt(group, job.parameters.model, recipe.options, recipe.policies.stage,
+                recipe.policies.offload);
   const int done = start(job, opt);
   std::optional<Progress> progress;
   if (group.rank() == 0) progress = introduce(job, recipe, group.size(), opt.memory(), done);

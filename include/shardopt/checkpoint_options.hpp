@@ -30,7 +30,8 @@ struct ResumeOptions {
 
 /// The same on all ranks.
 struct Resumed {
-  /// The optimizer's `step_count()`.
+  /// The optimizer's `step_count()`. It leaves out skipped steps, so keep a loop counter in
+  /// `state`.
   std::int64_t step = 0;
   std::filesystem::path folder{};
   /// Each saving rank's `SaveOptions::state`. Its size is the world size that saved.

@@ -106,6 +106,8 @@ inline Options options_of(const Config& config, Options options = {}) {
 /// Collective. Builds the optimizer that the config names for this group, calls `body` with it, and
 /// returns what that returns. `dispatch<Bf16>` compiles `body` for one precision, which fills an
 /// "auto"; a config that names another is then a UsageError. `base` is as in `options_of`.
+/// The optimizer ends when `body` returns. Throws what `with_ranks`, `options_of` and the
+/// optimizer's constructor do.
 template <class Precision = AnyPrecision, class Rule = Adam, class Body>
 auto dispatch(const Config& given, Group& group, const Model& model, Body&& body,
               Options base = {}) {

@@ -8,8 +8,9 @@
 #include "shardopt/detail/require.hpp"
 #include "shardopt/schedule.hpp"
 
-/// DeepSpeed 0.19's schedules, with its defaults. Each throws UsageError for a value out of range.
-/// DeepSpeed's counter lags by one update, so the first two updates both run at the lowest rate.
+/// DeepSpeed 0.19's schedules, with its defaults. Each is local, and throws UsageError for a value
+/// out of range. DeepSpeed's counter lags by one update, so the first two updates both run at the
+/// lowest rate.
 namespace shardopt::schedule::deepspeed {
 
 enum class WarmupType : std::uint8_t { log, linear };

@@ -12,13 +12,15 @@ class Backend;
 
 enum class DeviceKind : std::uint8_t { cpu, cuda };
 
-/// Where tensors live and kernels run. Owns nothing. The default is the CPU.
+/// Where tensors live and kernels run. Owns nothing. The default is the CPU, and
+/// `cuda::device` gives a GPU. Every member is local, and none throws.
 class Device {
  public:
+  /// Not public.
   using Opener = std::unique_ptr<detail::Backend> (*)(const Device&);
 
   Device() = default;
-  /// For back ends, which wrap it in a function of their own.
+  /// Not public: back ends wrap it in a function of their own.
   Device(DeviceKind kind, int index, void* stream, Opener open)
       : kind_(kind), index_(index), stream_(stream), opener_(open) {}
 
@@ -26,6 +28,7 @@ class Device {
   [[nodiscard]] int index() const { return index_; }
   /// The trainer's stream, on which leases begin and end.
   [[nodiscard]] void* stream() const { return stream_; }
+  /// Not public.
   [[nodiscard]] Opener opener() const { return opener_; }
 
   /// The same memory, whatever the streams.
@@ -40,6 +43,7 @@ class Device {
   Opener opener_ = nullptr;
 };
 
+/// As in "cpu" and "cuda:1".
 inline std::string to_string(const Device& device) {
   return device.kind() == DeviceKind::cpu ? "cpu" : "cuda:" + std::to_string(device.index());
 }

@@ -16,16 +16,19 @@ namespace shardopt {
 
 /// One rank's handle on the ranks that train together. One thread at a time may use it and its
 /// optimizers. A call marked collective must be made by all ranks, in the same order; it throws
-/// GroupError if it is not, or if the group has failed before.
+/// GroupError if it is not, or if the group has failed before. Copies share the same
+/// connections, which last until the last copy and optimizer has gone.
 class Group {
  public:
-  /// For transports. Trainers get their group from `run_ranks`, or make an `mpi::Group`.
+  /// Not public. Trainers get their group from `run_ranks`, or make an `mpi::Group`.
   Group(std::shared_ptr<detail::Channel> channel, std::shared_ptr<detail::Connector> connector)
       : channel_(std::move(channel)),
         connector_(std::move(connector)),
         terms_(static_cast<std::size_t>(channel_->size())) {}
 
+  /// Local. From 0 to `size() - 1`.
   [[nodiscard]] int rank() const { return channel_->rank(); }
+  /// Local.
   [[nodiscard]] int size() const { return channel_->size(); }
 
   /// Collective. Adds in rank order, so every rank gets the same bits.
@@ -41,6 +44,7 @@ class Group {
   void barrier() { channel_->barrier(detail::Call("barrier")); }
 
   /// Collective. Overwrites `bytes`, whose size all ranks must agree on, with those of `root`.
+  /// Throws UsageError if there is no such rank.
   void broadcast(std::span<std::byte> bytes, int root = 0) {
     if (root < 0 || root >= size()) {
       detail::fail("broadcast: root is {}, but the ranks are 0 to {}", root, size() - 1);
@@ -61,7 +65,7 @@ class Group {
   /// set. Throws UsageError unless positive.
   void set_timeout(std::chrono::duration<double> timeout) { channel_->set_timeout(timeout); }
 
-  /// For the library.
+  /// Not public: for transports and optimizers.
   [[nodiscard]] const std::shared_ptr<detail::Channel>& channel() const { return channel_; }
   [[nodiscard]] const std::shared_ptr<detail::Connector>& connector() const { return connector_; }
 

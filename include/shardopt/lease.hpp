@@ -4,7 +4,7 @@
 #include <memory>
 #include <utility>
 
-#include "shardopt/detail/lease_desk.hpp"
+#include "shardopt/detail/lease_source.hpp"
 #include "shardopt/detail/require.hpp"
 #include "shardopt/model.hpp"
 #include "shardopt/numbers.hpp"
@@ -29,7 +29,9 @@ inline constexpr struct Overwrite {
 
 namespace detail {
 
-/// What forward and backward leases have in common.
+/// The members that forward and backward leases have in common, which are public. Ending a lease is
+/// collective where opening it was, but does not wait. The rest is local, and throws UsageError
+/// once the lease has ended. Every view starts on a multiple of 256 bytes.
 template <Element T>
 class Lease {
  public:
@@ -60,33 +62,32 @@ class Lease {
 
   /// Ends the lease now, if it is open. Throws GroupError if the group has failed.
   void end() {
-    const std::shared_ptr<LeaseSource> source = source_;
+    const std::shared_ptr<LeaseSource> kept = source_;
     close();
-    if (source) source->desk().runtime().channel().throw_if_failed();
+    if (kept) kept->throw_if_failed();
   }
 
   /// The whole tensor, valid until the lease ends. Throws UsageError if `param` is of another unit.
   [[nodiscard]] TensorView<const T> weight(ParamId param) const& {
-    return view(param, reinterpret_cast<const T*>(desk().weight(lease_, param)));
+    return view(param, reinterpret_cast<const T*>(source().weight(lease_, param)));
   }
   /// The view would outlive a temporary lease. Give the lease a name.
   [[nodiscard]] TensorView<const T> weight(ParamId param) const&& = delete;
 
  protected:
   [[nodiscard]] TensorView<T> gradient(ParamId param, bool will_overwrite) const {
-    return view(param, reinterpret_cast<T*>(desk().gradient(lease_, param, will_overwrite)));
+    return view(param, reinterpret_cast<T*>(source().gradient(lease_, param, will_overwrite)));
   }
 
  private:
-  [[nodiscard]] LeaseDesk& desk() const {
+  [[nodiscard]] LeaseSource& source() const {
     if (!source_) fail("this lease has ended, or was moved from");
-    return source_->desk();
+    return *source_;
   }
 
   template <class U>
   [[nodiscard]] TensorView<U> view(ParamId param, U* data) const {
-    const Runtime& runtime = desk().runtime();
-    return {data, runtime.model().shape(param), runtime.options().device};
+    return {data, source().model().shape(param), source().options().device};
   }
 
   void close() noexcept {
@@ -101,7 +102,8 @@ class Lease {
 
 }  // namespace detail
 
-/// The right to read one unit's weights, from `Optimizer::forward`. Movable.
+/// The right to read one unit's weights, from `Optimizer::forward`. Movable. It keeps the
+/// optimizer's memory alive, and its views own nothing.
 template <Element T>
 class [[nodiscard]] ForwardLease : public detail::Lease<T> {
  public:
@@ -109,16 +111,17 @@ class [[nodiscard]] ForwardLease : public detail::Lease<T> {
 };
 
 /// The right to read one unit's weights and to make one contribution to its gradients, from
-/// `Optimizer::backward`. Movable. The contribution counts when the lease ends. If an exception
-/// ends it, none of it counts, and `step` refuses to run until `discard_gradients`.
+/// `Optimizer::backward`. It owns what a ForwardLease does. The contribution counts when the lease
+/// ends. If an exception ends it, none of it counts, and `step` refuses to run until
+/// `discard_gradients`.
 template <Element T>
 class [[nodiscard]] BackwardLease : public detail::Lease<T> {
  public:
   using detail::Lease<T>::Lease;
 
-  /// The whole gradient, zero-filled at the first request: add into it. Valid until the lease
-  /// ends. A parameter whose gradient no rank asks for in a step is not updated.
-  /// Throws UsageError if `param` is frozen, or of another unit.
+  /// Local. The whole gradient, zero-filled at the first request: add into it. Valid until the
+  /// lease ends. A parameter whose gradient no rank asks for in a step is not updated. Throws
+  /// UsageError if `param` is frozen, or of another unit.
   [[nodiscard]] TensorView<T> grad(ParamId param) const& { return this->gradient(param, false); }
 
   /// The same without the zero fill.

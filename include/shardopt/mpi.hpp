@@ -19,7 +19,7 @@ struct GroupOptions {
   /// False sends messages between the ranks of one machine too, and needs no room in /dev/shm.
   bool shared_windows = true;
   /// At most this many consecutive ranks of a machine share windows, such as those of one socket.
-  /// 0 is all of them.
+  /// 0 is all of them. It has no effect without `shared_windows`.
   int ranks_per_window = 0;
   /// As `set_timeout`, and it also bounds the constructor.
   std::chrono::duration<double> timeout = std::chrono::minutes(10);
@@ -34,7 +34,8 @@ struct GroupOptions {
 class Group : public shardopt::Group {
  public:
   /// Collective. Works on a copy of `comm`, which stays the trainer's own and may be freed.
-  /// Throws UsageError if MPI is not running, or `comm` or an option is unusable.
+  /// Throws UsageError if MPI is not running, or `comm` or an option is unusable, and GroupError at
+  /// the timeout.
   explicit Group(MPI_Comm comm, const GroupOptions& options = {})
       : Group(open(comm, options), options) {}
 
@@ -67,7 +68,7 @@ class Group : public shardopt::Group {
 
 /// Collective. `run_ranks` for processes: runs `body` with a new group, and ends it. Unlike the
 /// group's destructor, it can tell the other ranks what was thrown, and throw if their last calls
-/// differ.
+/// differ. It rethrows what `body` throws on this rank.
 inline void run(MPI_Comm comm, const std::function<void(Group&)>& body,
                 const GroupOptions& options = {}) {
   Group group(comm, options);

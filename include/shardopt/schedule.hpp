@@ -39,7 +39,8 @@ Schedule after_linear_warmup(std::int64_t warmup, std::int64_t total, Decay deca
 
 }  // namespace detail
 
-/// Hugging Face's schedules, under its names. Each throws UsageError for an argument out of range.
+/// Hugging Face's schedules, under its names. Each is local, and throws UsageError for an argument
+/// out of range.
 namespace schedule {
 
 inline Schedule constant() { return {}; }

@@ -14,7 +14,8 @@
 namespace shardopt {
 
 /// The dimensions of a dense, row-major tensor. `{}` is a scalar, and a dimension may be 0.
-/// The constructors throw UsageError for a negative dimension or one past the limits.
+/// A plain value. The constructors throw UsageError for a negative dimension or one past the
+/// limits, and `[]` for an axis that it lacks.
 class Shape {
  public:
   static constexpr std::size_t max_dimensions = 8;

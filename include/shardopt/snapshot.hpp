@@ -36,15 +36,18 @@ struct WholeCopy {
 
 /// A whole copy of the weights on one rank's device, which that rank can read alone, to sample or
 /// evaluate. It owns its memory, which is not in the plan, and training does not change it.
+/// Every member is local.
 template <Element T>
 class Snapshot {
  public:
+  /// Not public. `Optimizer::snapshot` makes one.
   explicit Snapshot(detail::WholeCopy copy) : copy_(std::move(copy)) {}
 
   /// True on the root, false on the other ranks.
   explicit operator bool() const { return copy_.is_here; }
 
-  /// Valid while the snapshot lives. Throws UsageError on any rank but the root.
+  /// Valid while the snapshot lives, and aligned to 256 bytes. Throws UsageError on any rank but
+  /// the root.
   [[nodiscard]] TensorView<const T> weight(ParamId param) const& {
     if (!*this) detail::fail("only rank {} holds this snapshot's weights", copy_.root);
     const std::byte* data = copy_.memory.get() + copy_.offsets[copy_.model.index_of(param)];

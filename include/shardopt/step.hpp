@@ -11,8 +11,8 @@ struct StepOptions {
   std::optional<double> weight{};
   /// Replaces the scheduled rate for this step. The same on all ranks.
   std::optional<double> lr{};
-  /// Skips the step if the norm is above this, and leaves the loss scale alone. The same on all
-  /// ranks.
+  /// Skips the step if the norm is above this, and leaves the loss scale alone. 0 is a limit like
+  /// any other. The same on all ranks.
   std::optional<double> skip_above_norm{};
 };
 

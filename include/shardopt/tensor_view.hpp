@@ -10,6 +10,7 @@
 namespace shardopt {
 
 /// A pointer, a shape and a device: dense, row-major and trivially copyable. Owns nothing.
+/// Every member is local, and none throws.
 template <class T>
 class TensorView {
  public:

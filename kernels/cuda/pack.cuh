@@ -14,6 +14,7 @@
 
 namespace shardopt::detail::gpu {
 
+inline constexpr int warp_threads = 32;
 inline constexpr int block_threads = 128;
 /// 16 bytes of a 16-bit type, and twice that of fp32.
 inline constexpr int pack_elements = 8;

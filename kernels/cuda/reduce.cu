@@ -11,8 +11,6 @@ namespace {
 
 static_assert(pass_elements == norm_lanes, "element i of a thread's pack must stay in one lane");
 
-constexpr int warp_threads = 32;
-
 struct ReduceArguments {
   ReduceJob job;
   double* squares;

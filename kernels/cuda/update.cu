@@ -22,7 +22,6 @@ constexpr int moment_count = static_cast<int>(Rule::moments.size());
 template <class Rule, int k>
 constexpr Coding coding_of = Rule::codings[k];
 
-constexpr int warp_threads = 32;
 static_assert(warp_threads * pack_elements == block_elements, "a warp codes one block");
 
 __device__ Exact largest_in_warp(Exact mine) {

@@ -49,6 +49,28 @@ TEST_CASE("an export holds each tensor whole and once, and loads again under bot
   });
 }
 
+TEST_CASE("GPT-2's tied head is restored in a model that does not tie it") {
+  so::Model tied = read_shapes("gpt2-small", 256);
+  so::Model untied = tied;
+  const so::ParamId embedding = tied.params().front();
+  tied.add_alias(embedding, "lm_head.weight");
+  const so::ParamId head =
+      untied.add_param(untied.add_unit("head"), "lm_head.weight", tied.shape(embedding));
+  const Values values = noise(1, tied.shape(embedding).elements());
+  const ScratchFolder folder;
+  train({3, {.stage = 3}}, tied, [&](AnyOptimizer& opt, so::Group&) {
+    opt.set_all(1);
+    opt.set_weight(embedding, values);
+    export_weights(opt, folder / "model.safetensors");
+  });
+  CHECK(read_safetensors(folder / "model.safetensors").size() == tied.params().size());
+  train({}, untied, [&](AnyOptimizer& opt, so::Group&) {
+    CHECK(load_weights(opt, folder).unused.empty());
+    CHECK((opt.weight(embedding) == values));
+    CHECK((opt.weight(head) == values));
+  });
+}
+
 TEST_CASE("an adapter exports alone, at its own size, from the master or the average") {
   const Adapted m;
   train({3, {3, so::DType::bf16}, {.ema = {.decay = 0.5, .min_decay = 0.5}}}, m.model,

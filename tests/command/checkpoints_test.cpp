@@ -21,7 +21,7 @@ TEST_CASE("inspect, verify and export need only the folder") {
         });
 
   const auto facts = command_json("inspect " + run);
-  CHECK(facts["steps"] == nlohmann::json{1, 3});
+  CHECK(facts["available_steps"] == nlohmann::json{1, 3});
   CHECK(facts["ranks"] == 3);
   CHECK(facts["rule"] == "Adam8bit");
   CHECK(facts["frozen_parameters"] == (40 * 33) + (4 * 300));

@@ -34,7 +34,7 @@ nlohmann::json command_json(const std::string& arguments) {
 void check_command_fails(const std::string& arguments, std::string_view message) {
   const Result result = run(arguments);
   INFO(arguments, ": ", result.error);
-  CHECK((result.status > 0 && result.status < 128));
+  CHECK(result.status == 1);
   CHECK(result.out.empty());
   CHECK(result.error.find(message) != std::string::npos);
 }

@@ -180,7 +180,8 @@ TEST_CASE("the batch identity is solved for the world size, or its error has all
   CHECK(read(all, {.ranks = 8}).accumulation_steps.value == 8);
   check_error<so::FileError>([&] { read(all, {.ranks = 1}); },
                              {"batch_size = 256 (", "train_batch_size)", "micro_batch_size = 4 (",
-                              "accumulation_steps = 8 (", "ranks = 1 (caller)"});
+                              "train_micro_batch_size_per_gpu)", "accumulation_steps = 8 (",
+                              "gradient_accumulation_steps)", "ranks = 1 (caller)"});
   const so::Config open = read(R"({"train_batch_size": 32, "train_micro_batch_size_per_gpu": 2})");
   CHECK(open.accumulation_steps.origin == Origin::automatic);
   CHECK(so::with_ranks(so::with_ranks(open, 2), 4).accumulation_steps.value == 4);
@@ -189,6 +190,14 @@ TEST_CASE("the batch identity is solved for the world size, or its error has all
   CHECK(read(R"({"train_batch_size": 32})", {.ranks = 4}).micro_batch_size.value == 8);
   CHECK(read(R"({"train_micro_batch_size_per_gpu": 3})", {.ranks = 4, .accumulation_steps = 2})
             .batch_size.value == 24);
+}
+
+TEST_CASE("2e8 and 1e14 are exact integers, and a fraction is refused by its key") {
+  CHECK(read(R"({"train_batch_size": 2e8})").batch_size.value == 200'000'000);
+  const so::Config config =
+      read(R"({"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 1e14}}})");
+  CHECK(config.total_steps.value == 100'000'000'000'000);
+  check_refused(R"({"train_batch_size": 3774873.6})", {"train_batch_size", "whole number"});
 }
 
 TEST_CASE("a YAML's JSON is found beside it or from the working folder, and the two must agree") {

@@ -31,6 +31,12 @@ TEST_CASE("and does so when accumulating") {
   }
 }
 
+TEST_CASE("and on 64 ranks, most of which hold nothing of most tensors") {
+  check_conformance(standard_script(2, 2), 64, all_stages(so::DType::bf16), {cpu_machine()});
+  check_conformance(standard_script(1, 2), 64, {{3, so::DType::fp16, Offload::cpu_all}},
+                    {deferred_machine(WorkOrder::lazy)});
+}
+
 TEST_CASE("the stages agree over 20 steps, with accumulation 1 and 4") {
   for (const int micro_batches : {1, 4}) {
     check_conformance(standard_script(micro_batches, 20), 2, all_stages(so::DType::bf16),
@@ -38,13 +44,18 @@ TEST_CASE("the stages agree over 20 steps, with accumulation 1 and 4") {
   }
 }
 
-TEST_CASE("ranks that are delayed at random get the bits of ranks that are not") {
+TEST_CASE("ranks that are delayed at random get the bits of a run with no overlap") {
   for (const Policies& policies : all_stages(so::DType::bf16)) {
     Script script = standard_script(3, 3);
-    const Outcome undelayed = play(script, 3, policies, cpu_machine());
+    script.in_lockstep = true;
+    const Outcome in_lockstep = play(script, 3, policies, cpu_machine());
+    script.in_lockstep = false;
     script.delays = true;
     for (const Machine& machine : all_machines()) {
-      check_same_bits(play(script, 3, policies, machine), undelayed);
+      for (const bool overwrite_early : {false, true}) {
+        script.options.poison_leases = overwrite_early;
+        check_same_bits(play(script, 3, policies, machine), in_lockstep);
+      }
     }
   }
 }

@@ -138,6 +138,24 @@ TEST_CASE_TEMPLATE("the SIMD update has the portable one's bits", T, float, so::
   }
 }
 
+TEST_CASE_TEMPLATE("so has the update that sums the ranks' gradients itself", T, float, so::float16,
+                   so::bfloat16) {
+  for (const std::int64_t size : sizes) {
+    const std::array<Array<T>, 3> terms = {{{6, size, 0}, {7, size, 0}, {8, size, 0}}};
+    const std::array<const void*, 3> pointers = {terms[0].data(), terms[1].data(), terms[2].data()};
+    const auto run = [&](auto kernel) {
+      const auto summing = [&](UpdateJob job, Extent tiles) {
+        job.gradient = nullptr;
+        job.sources = {pointers.data(), 3, so::dtype_of<T>};
+        kernel(job, tiles);
+      };
+      return run_update<T>(summing, size, 0, true);
+    };
+    const Updated<T> expected = run(portable::update<so::Adam>);
+    on_each_target([&] { CHECK(run(tuned::update<so::Adam>) == expected); });
+  }
+}
+
 TEST_CASE(
     "so has the 8-bit update with an EMA, from squares that underflow to ones that overflow") {
   for (const std::int64_t size : sizes) {

@@ -116,6 +116,16 @@ TEST_CASE("a limit below the plan fails before anything is allocated, and states
   });
 }
 
+TEST_CASE("a limit on one rank alone is every rank's error, and they can try again") {
+  const TwoUnits m;
+  run_ranks(3, [&](so::Group& group) {
+    const so::Options tight{.device_memory_limit = group.rank() == 1 ? 100 : 1 << 20};
+    check_error<so::MemoryError>([&] { make_optimizer({}, group, m.model, tight); },
+                                 {"rank 1 needs", "device_memory_limit is 100"});
+    CHECK(make_optimizer({}, group, m.model)->step().applied);
+  });
+}
+
 TEST_CASE("one rank's lack of memory is every rank's error, and they can try again") {
   const TwoUnits m;
   const auto devices = deferred_machine(WorkOrder::lazy).devices(2);

@@ -8,6 +8,7 @@ TEST_CASE("a stage 2 trainee runs beside a stage 3 frozen model, which has no st
   so::Model encoder;
   const so::UnitId unit = encoder.add_unit("encoder");
   const so::ParamId table = encoder.add_param(unit, "table", {300, 256}, {.frozen = true});
+  const so::UnitId other = encoder.add_unit("other");
   run_ranks(3, [&](so::Group& group) {
     const auto trainee = make_optimizer({2, so::DType::fp16}, group, m.model, revealing_options());
     const auto frozen = make_optimizer({3, so::DType::bf16}, group, encoder);
@@ -20,6 +21,8 @@ TEST_CASE("a stage 2 trainee runs beside a stage 3 frozen model, which has no st
       trainee->step();
       CHECK(last_gradient(*trainee, m.a) == TwoUnits::all(3));
     }
+    check_error([&] { frozen->forward(other)->read_weight(table); },
+                {"'table' is in unit 'encoder'"});
     const auto lease = frozen->backward(unit);
     check_error([&] { lease->ask_grad(table); }, {"'table' is frozen"});
     check_error([&] { frozen->moment(table, "exp_avg"); }, {"'table' is frozen"});

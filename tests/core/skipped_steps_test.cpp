@@ -75,6 +75,15 @@ TEST_CASE("one non-finite element skips the step in any precision, and changes n
         CHECK(opt.moment(m.b, "exp_avg_sq") == TwoUnits::all(0));
         opt.contribute(m.b, 1);
         CHECK(opt.step().grad_norm == doctest::Approx(std::sqrt(700.0)));
+
+        const auto state = [&] {
+          return std::array{opt.master_weight(m.b), opt.weight(m.b), opt.moment(m.b, "exp_avg"),
+                            opt.moment(m.b, "exp_avg_sq")};
+        };
+        const auto trained = state();
+        opt.backward(m.second)->write_grad(m.b, gradient);
+        CHECK_FALSE(opt.step().applied);
+        CHECK((state() == trained));
       });
     }
   }

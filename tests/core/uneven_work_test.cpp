@@ -74,8 +74,10 @@ TEST_CASE("an absent gradient leaves weight and moments alone, and a zero gradie
       opt.step();
       const Values weight = opt.master_weight(absent);
       const Values moment = opt.moment(absent, "exp_avg");
+      const Values second_moment = opt.moment(absent, "exp_avg_sq");
       opt.backward(unit)->ask_grad(zero);
       CHECK(opt.step().grad_norm == 0);
+      CHECK(opt.moment(absent, "exp_avg_sq") == second_moment);
       CHECK(opt.master_weight(absent) == weight);
       CHECK(opt.moment(absent, "exp_avg") == moment);
       CHECK(opt.master_weight(zero)[0] < weight[0]);

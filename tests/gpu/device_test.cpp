@@ -29,6 +29,15 @@ TEST_CASE("running out of GPU memory is an error that leaves CUDA usable") {
   CHECK(cudaGetLastError() == cudaSuccess);
 }
 
+TEST_CASE("a rule of the trainer's own is refused, even under the name that it got from Adam") {
+  struct Derived : so::Adam {};
+  run_ranks(1, [](so::Group& group) {
+    using Optimizer = so::Optimizer<so::Stage1, so::Fp32, so::NoOffload, Derived>;
+    check_error([&] { Optimizer(group, TwoUnits().model, {.device = so::cuda::device(0)}); },
+                {"no CUDA kernel", "CpuOffload"});
+  });
+}
+
 TEST_CASE("device bytes are the plan's") {
   so::Model model;
   for (const char* name : {"a", "b", "c", "d", "e"})

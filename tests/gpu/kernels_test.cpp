@@ -105,6 +105,41 @@ TEST_CASE_TEMPLATE("the reduce-scatter, called on views, has the portable kernel
   check_reduce<T>(1100, 0, 19);
 }
 
+TEST_CASE("both kernels reach a tile past 2^32 elements") {
+  // Only the tile's own elements exist. The arrays start where they would if all did.
+  static constexpr std::int64_t offset = (std::int64_t{1} << 32U) + (std::int64_t{1} << 31U);
+  const auto start_of = []<class T>(const GpuArray<T>& array) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return reinterpret_cast<T*>(reinterpret_cast<std::uintptr_t>(array.view.data()) -
+                                (offset * sizeof(T)));
+  };
+  const so::Device gpu = so::cuda::device(0);
+  constexpr std::size_t size = 1029;
+  const GpuArray<detail::Tile> table({{offset, size, 0}}, gpu);
+  const detail::TileList tiles{table.view.data(), 1};
+  const GpuArray<so::bfloat16> weights(std::vector(size, so::bfloat16(2)), gpu);
+  const GpuArray<double> squares({0.0}, gpu);
+  const Values zeros(size);
+  const std::array<GpuArray<float>, 4> state = {
+      {{zeros, gpu}, {zeros, gpu}, {zeros, gpu}, {zeros, gpu}}};
+  const auto& [sum, master, m, v] = state;
+
+  const void* source = start_of(weights);
+  REQUIRE(detail::gpu::launch_reduce({tiles, {&source, 1, so::DType::bf16}, start_of(sum)},
+                                     squares.view.data(), nullptr) == cudaSuccess);
+  CHECK(squares.values().front() == 4 * size);
+  REQUIRE(detail::gpu::launch_update<so::Adam>({tiles,
+                                                start_of(sum),
+                                                1,
+                                                start_of(master),
+                                                {start_of(m), start_of(v)},
+                                                start_of(weights),
+                                                so::DType::bf16},
+                                               {so::Adam::coefficients({}, {0.25, 0, 1}), true},
+                                               nullptr) == cudaSuccess);
+  CHECK(same_bits(weights, std::vector(size, so::bfloat16(-0.25F))));
+}
+
 TEST_CASE("the kernels refuse host pointers and wrong sizes") {
   const so::Device gpu = so::cuda::device(0);
   Values host(8);

@@ -69,6 +69,19 @@ TEST_CASE("with initialize, no rank allocates room for a whole tensor at stage 3
   });
 }
 
+TEST_CASE("and all that a rank allocates to train a model is less than its fp32 weights") {
+  so::Model model;
+  for (int layer = 0; layer < 32; ++layer)
+    model.add_param(model.add_unit(std::to_string(layer)), std::to_string(layer), {1 << 19});
+  run_ranks(16, [&](so::Group& group) {
+    const std::int64_t before = allocated_bytes;
+    const auto opt = make_optimizer({3, so::DType::bf16}, group, model);
+    for (const so::ParamId param : model.params())
+      opt->initialize(param, [](std::int64_t, std::span<float>) {});
+    CHECK(allocated_bytes - before < 4 * model.elements());
+  });
+}
+
 TEST_CASE("files pass through a few MiB, and a background save takes one copy of the shard") {
   constexpr std::int64_t size = 1 << 24;
   so::Model model;

@@ -1,5 +1,6 @@
 #include <shardopt/interop/libtorch.hpp>
 // The line above comes first, to show that it needs no other.
+#include <torch/nn/pimpl.h>
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adamw.h>
 
@@ -97,6 +98,56 @@ TEST_CASE_TEMPLATE("in 16 bits it stays close, with the same bits at every stage
   CHECK(distance(*first, *train_with_adamw(options)) < bound);
   CHECK(distance(*train_sharded<so::Optimizer<so::Stage2, Precision>>(options), *first) == 0);
   CHECK(distance(*train_sharded<so::Optimizer<so::Stage3, Precision>>(options), *first) == 0);
+}
+
+TEST_CASE("in fp16, the loss scale falls until the gradient fits, and then grows again") {
+  run_ranks(2, [&](so::Group& group) {
+    nn::Linear layer(nn::LinearOptions(1, 1).bias(false));
+    so::Optimizer<so::Stage3, so::Fp16> opt(
+        group, describe(*layer), {.loss_scale = {.initial = 1024, .window = 1, .hysteresis = 1}});
+    ShardedModule sharded(opt, *layer);
+    // The gradient is 200, and fp16 ends at 65504.
+    for (const double scale : {1024, 512, 256, 256, 512}) {
+      sharded.backward(
+          call(layer, torch::full({1}, 200, sharded.tensor_options())).to(torch::kFloat32).sum());
+      const so::StepResult result = opt.step();
+      CHECK(result.loss_scale == scale);
+      CHECK(result.grad_norm == (scale == 256 ? 200 : HUGE_VAL));
+    }
+  });
+}
+
+struct NetImpl : nn::Module {
+  NetImpl() {
+    register_module("blocks", std::make_shared<nn::Module>())->register_module("0", block);
+  }
+  Tensor forward(const Tensor& x) { return call(block, x); }
+
+  nn::Linear block{4, 1};
+};
+TORCH_MODULE(Net);
+
+TEST_CASE("the docs' loop takes a step for each batch") {
+  std::atomic<int> updates = 0;
+  const so::Options options{.schedule = [&](std::int64_t step, double lr) {
+    updates += step == 2 ? 1 : 0;
+    return lr;
+  }};
+  const auto batches_of = [](int rank) {
+    return std::vector(3, std::pair(noise_tensor(mix(rank), {5, 4}), torch::ones({5, 1})));
+  };
+  so::run_ranks(2, [&](so::Group& group) {
+    Net net;
+    const so::Model model = so::libtorch::describe(*net, {.units = {"blocks.*"}});
+    so::Optimizer<so::Stage3, so::Bf16> opt(group, model, options);
+    so::libtorch::ShardedModule sharded(opt, *net);
+    for (const auto& [x, y] : batches_of(group.rank())) {
+      const torch::Tensor guess = so::libtorch::call(net, x.to(sharded.tensor_options()));
+      sharded.backward(torch::mse_loss(guess.to(torch::kFloat32), y));
+      opt.step();
+    }
+  });
+  CHECK(updates == 2);  // Each rank got to a third step, so two were applied.
 }
 
 TEST_CASE("two losses may share a graph, and a rank may have no loss") {

@@ -1,8 +1,8 @@
 #include <filesystem>
-#include <fstream>
 #include <shardopt/detail/cpu/cpu_backend.hpp>
 
 #include "mpi/world.hpp"
+#include "support/little_job.hpp"
 
 namespace test {
 namespace {
@@ -12,15 +12,6 @@ so::Model frozen_model(std::int64_t bytes) {
   so::Model model;
   model.add_param(model.add_unit("unit"), "frozen", {bytes / 4}, {.frozen = true});
   return model;
-}
-
-std::int64_t resident_shared_bytes() {
-  std::ifstream status("/proc/self/status");
-  std::int64_t kibibytes = -1;
-  for (std::string word; status >> word;) {
-    if (word == "RssShmem:") status >> kibibytes;
-  }
-  return kibibytes * 1024;
 }
 
 TEST_CASE("too little shared memory is an error that names the option, and the group lives on") {
@@ -49,8 +40,8 @@ TEST_CASE("the memory is as planned, with staging only where messages are sent")
 TEST_CASE("the windows of optimizers that have ended are given back") {
   constexpr std::int64_t bytes = 16 << 20;
   (void)world();
-  const std::int64_t before = resident_shared_bytes();
-  const auto windows = [&] { return (resident_shared_bytes() - before + bytes / 2) / bytes; };
+  const std::int64_t before = process_bytes("RssShmem:");
+  const auto windows = [&] { return (process_bytes("RssShmem:") - before + bytes / 2) / bytes; };
   {
     so::mpi::Group group(world());
     for (int turn = 0; turn < 3; ++turn) {
@@ -59,6 +50,13 @@ TEST_CASE("the windows of optimizers that have ended are given back") {
     }
   }
   CHECK(windows() == 0);
+}
+
+TEST_CASE("memory stays flat over 100,000 steps") {
+  for (const bool windows : {true, false}) {
+    so::mpi::Group group(world(), {.shared_windows = windows});
+    check_long_run<so::Stage3>(group, TwoUnits(), [](auto& /*opt*/) {});
+  }
 }
 
 TEST_CASE("a shard of more than 2^31 bytes is gathered by messages") {

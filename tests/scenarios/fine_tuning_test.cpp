@@ -218,7 +218,8 @@ TEST_CASE(
     const so::Config config =
         so::read_config(files / "launch.yaml", {.stage = stage, .accumulation_steps = 4});
     CHECK(config.accumulation_steps.value == 4);
-    CHECK(config.accumulation_steps.source == "caller");
+    CHECK(to_string(config).find("accumulation_steps      4               caller") !=
+          std::string::npos);
     const Policies policies{*config.stage.value, *config.precision.value};
     const so::Options options = so::options_of(config);
     const so::MemoryPlan& planned = plans[stage] = plan(policies, model, options, 6);
@@ -238,6 +239,12 @@ TEST_CASE(
   }
   CHECK(plans[3].device_bytes() + bookkeeping < plans[2].device_bytes());
   CHECK(plans[3].device.weights * 6 == plans[2].device.weights);
+  CHECK(plans[3].device.state() - plans[3].device.weights ==
+        plans[2].device.state() - plans[2].device.weights);
+  const auto at_full_size = [](int stage) {
+    return plan({stage, so::DType::fp16}, read_shapes("sd15-unet"), {.accumulation_steps = 4}, 6);
+  };
+  CHECK(at_full_size(3).device_bytes() < at_full_size(2).device_bytes());
 }
 
 #ifdef WITH_CUDA

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <shardopt/detail/named_state.hpp>
 #include <shardopt/group.hpp>
 #include <shardopt/memory_plan.hpp>
 #include <shardopt/model.hpp>
@@ -18,10 +19,6 @@
 #include <vector>
 
 #include "support/test_device.hpp"
-
-namespace shardopt::detail {
-struct NamedState;
-}
 
 namespace test {
 
@@ -78,6 +75,7 @@ class AnyOptimizer {
   Lease backward(so::UnitId unit, bool last = false) { return open_backward(unit, last); }
   so::StepResult step(const so::StepOptions& options = {}) { return take_step(options); }
   virtual void discard_gradients() = 0;
+  virtual void synchronize() = 0;
   virtual Values master_weight(so::ParamId param) = 0;
   virtual Values ema_weight(so::ParamId param) = 0;
   virtual Values moment(so::ParamId param, std::string_view name) = 0;

@@ -170,7 +170,7 @@ class DeferredBackend final : public Backend {
 
   DeferredDevice& device_;
   DeferredQueues& queues_;
-  std::array<Queue*, stream_count> streams_{};
+  std::array<Queue*, 4> streams_{};
   std::map<const std::byte*, std::int64_t> pinned_;
   CpuBackend cpu_{1};
 };

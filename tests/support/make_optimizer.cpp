@@ -57,6 +57,7 @@ class TypedOptimizer final : public AnyOptimizer {
     opt_.initialize(param, fill);
   }
   void discard_gradients() override { opt_.discard_gradients(); }
+  void synchronize() override { opt_.synchronize(); }
   Values master_weight(so::ParamId param) override { return opt_.master_weight(param); }
   Values ema_weight(so::ParamId param) override { return opt_.ema_weight(param); }
   so::detail::NamedState named_state() override { return opt_.named_state(); }
@@ -100,6 +101,13 @@ class TypedOptimizer final : public AnyOptimizer {
   Optimizer opt_;
 };
 
+template <class Precision, class Rule>
+std::unique_ptr<AnyOptimizer> wrap(so::DynamicOptimizer<Precision, Rule>&& opt,
+                                   std::shared_ptr<TestDevice> device) {
+  return std::make_unique<TypedOptimizer<so::DynamicOptimizer<Precision, Rule>>>(std::move(opt),
+                                                                                 std::move(device));
+}
+
 template <class Visitor>
 auto with_type(const Policies& policies, const Visitor& visitor) {
   const so::PolicyChoice choice{policies.stage, policies.precision, policies.offload};
@@ -115,7 +123,7 @@ std::unique_ptr<AnyOptimizer> make_optimizer(const Policies& policies, so::Group
   if (!device) device = cpu_machine().devices(1).front();
   options.device = device->device();
   return with_type(policies, [&]<class O>(std::type_identity<O>) -> std::unique_ptr<AnyOptimizer> {
-    return std::make_unique<TypedOptimizer<O>>(O(group, model, options), std::move(device));
+    return wrap(O(group, model, options), std::move(device));
   });
 }
 

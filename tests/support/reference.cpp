@@ -14,12 +14,10 @@ using Doubles = std::vector<double>;
 
 class Reference {
  public:
-  Reference(const Script& script, int ranks, const Policies& policies)
+  Reference(const Script& script, so::DType precision)
       : script_(script),
         options_(script.options),
-        ranks_(ranks),
-        type_(policies.precision),
-        rounds_sums_(policies.stage < 2 && options_.accumulation_steps == 1),
+        type_(precision),
         scale_(type_ == so::DType::fp16 ? options_.loss_scale.initial : 1),
         hysteresis_(options_.loss_scale.hysteresis) {
     for (const so::ParamId id : script.model.params()) {
@@ -33,11 +31,16 @@ class Reference {
     }
   }
 
-  Outcome play() {
-    for (std::size_t step = 0; step < script_.steps.size(); ++step) {
-      for (Param& param : params_) param.by_rank.clear();
-      for (const Action& action : script_.steps[step].actions) act(step, action);
-      if (!script_.steps[step].discarded) take_step(step);
+  Outcome play(const std::vector<Leg>& legs) {
+    std::size_t step = 0;
+    for (const Leg& leg : legs) {
+      ranks_ = leg.ranks;
+      rounds_sums_ = leg.policies.stage < 2 && options_.accumulation_steps == 1;
+      for (; step < leg.end; ++step) {
+        for (Param& param : params_) param.by_rank.clear();
+        for (const Action& action : script_.steps[step].actions) act(step, action);
+        if (!script_.steps[step].discarded) take_step(step);
+      }
     }
     for (const Param& param : params_) {
       outcome_.masters.push_back(floats(param.weight));
@@ -156,9 +159,9 @@ class Reference {
 
   const Script& script_;
   const so::Options& options_;
-  int ranks_;
+  int ranks_ = 1;
   so::DType type_;
-  bool rounds_sums_;
+  bool rounds_sums_ = false;
   double scale_;
   int hysteresis_;
   std::int64_t attempt_ = 0;
@@ -198,7 +201,11 @@ bool has_repeated_contributions(const Script& script) {
 }  // namespace
 
 Outcome reference(const Script& script, int ranks, const Policies& policies) {
-  return Reference(script, ranks, policies).play();
+  return reference(script, {{script.steps.size(), ranks, policies}});
+}
+
+Outcome reference(const Script& script, const std::vector<Leg>& legs) {
+  return Reference(script, legs.front().policies.precision).play(legs);
 }
 
 void check_close(const Outcome& actual, const Outcome& expected, so::DType precision) {

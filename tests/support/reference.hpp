@@ -9,6 +9,16 @@ namespace test {
 /// stages 0 and 1.
 Outcome reference(const Script& script, int ranks, const Policies& policies);
 
+/// The part of a run that one job plays, up to step `end`.
+struct Leg {
+  std::size_t end = 0;
+  int ranks = 1;
+  Policies policies{};
+};
+
+/// The same for a run that changes hands. All legs have one precision.
+Outcome reference(const Script& script, const std::vector<Leg>& legs);
+
 /// Within fp32 rounding of the reference.
 void check_close(const Outcome& actual, const Outcome& expected, so::DType precision);
 

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <limits>
 #include <map>
+#include <stdexcept>
 #include <thread>
 
 namespace test {
@@ -23,7 +24,11 @@ class Player {
     }
     for (std::size_t index = first; index < end; ++index) {
       const ScriptStep& step = script_.steps[index];
-      for (const Action& action : step.actions) act(index, action);
+      for (std::size_t action = 0; action < step.actions.size(); ++action) {
+        pause(index, action);
+        act(index, step.actions[action]);
+      }
+      pause(index, step.actions.size());
       if (step.discarded) {
         opt_.discard_gradients();
       } else {
@@ -45,6 +50,14 @@ class Player {
     Action action;
     AnyOptimizer::Lease lease;
   };
+
+  void pause(std::size_t step, std::size_t action) {
+    if (const auto& at = script_.stumble;
+        at && at->rank == group_.rank() && at->step == step && at->action == action) {
+      throw std::domain_error("the script stumbles");
+    }
+    if (script_.in_lockstep) opt_.synchronize();
+  }
 
   void act(std::size_t step, const Action& action) {
     if (script_.delays) {

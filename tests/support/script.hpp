@@ -32,6 +32,13 @@ struct ScriptStep {
   bool discarded = false;
 };
 
+/// Where one rank throws `std::domain_error`: before an action of a step or after the last.
+struct Stumble {
+  int rank = 0;
+  std::size_t step = 0;
+  std::size_t action = 0;
+};
+
 struct Script {
   so::Model model{};
   so::Options options{};
@@ -41,6 +48,9 @@ struct Script {
   bool delays = false;
   /// The caller loads the initial values, which then fit both 16-bit types.
   bool pretrained = false;
+  std::optional<Stumble> stumble{};
+  /// Each action waits for the device and for all ranks, so that nothing overlaps.
+  bool in_lockstep = false;
 
   [[nodiscard]] Values initial(so::ParamId param) const;
   /// Nothing if the rank does not ask for this gradient, as is so for some in every step.
@@ -78,7 +88,7 @@ Script standard_script(int micro_batches, int steps);
 
 /// Random shapes, options and call orders. With `single_contributions`, at most one per unit and
 /// step.
-Script random_script(std::uint64_t seed, bool single_contributions);
+Script random_script(std::uint64_t seed, bool single_contributions, int steps = 5);
 
 /// Well-mixed bits that depend on all the arguments.
 template <class... Ints>
@@ -90,6 +100,21 @@ std::uint64_t mix(Ints... parts) {
   }
   return state;
 }
+
+class Dice {
+ public:
+  explicit Dice(std::uint64_t seed) : seed_(seed) {}
+  std::size_t below(std::size_t limit) { return mix(seed_, ++rolls_) % limit; }
+  bool one_in(std::size_t count) { return below(count) == 0; }
+  template <class Choices>
+  auto pick(const Choices& choices) {
+    return choices[below(choices.size())];
+  }
+
+ private:
+  std::uint64_t seed_;
+  std::uint64_t rolls_ = 0;
+};
 
 /// Between -1 and 1, with a full mantissa.
 Values noise(std::uint64_t seed, std::int64_t count);

@@ -21,25 +21,14 @@ so::Options base_options() {
   return options;
 }
 
-class Dice {
- public:
-  explicit Dice(std::uint64_t seed) : seed_(seed) {}
-  std::size_t below(std::size_t limit) { return mix(seed_, ++rolls_) % limit; }
-  bool one_in(std::size_t count) { return below(count) == 0; }
-
- private:
-  std::uint64_t seed_;
-  std::uint64_t rolls_ = 0;
-};
-
 so::Model random_model(Dice& dice) {
   constexpr std::array<std::size_t, 6> size_limits = {1, 4, 300, 300, 2000, 20000};
   so::Model model;
   for (std::size_t unit = 1 + dice.below(6); unit > 0; --unit)
     model.add_unit(fmt::format("unit{}", unit));
   for (std::size_t param = 1 + dice.below(14); param > 0; --param) {
-    const so::UnitId unit = model.units()[dice.below(model.units().size())];
-    const std::size_t size = dice.below(size_limits.at(dice.below(size_limits.size())));
+    const so::UnitId unit = dice.pick(model.units());
+    const std::size_t size = dice.below(dice.pick(size_limits));
     model.add_param(unit, fmt::format("param{}", param), {size},
                     {.weight_decay = dice.one_in(3) ? std::optional(0.0) : std::nullopt,
                      .lr_scale = dice.one_in(3) ? 0.5 : 1,
@@ -65,7 +54,7 @@ ScriptStep random_step(Dice& dice, const Script& script, bool single_contributio
            (!open.empty() && dice.one_in(2))) {
       close_one();
     }
-    const so::UnitId unit = script.model.units()[dice.below(script.model.units().size())];
+    const so::UnitId unit = dice.pick(script.model.units());
     const bool taken = finished.contains(unit) || std::ranges::any_of(open, [&](const Action& a) {
                          return a.unit == unit && a.kind == Kind::backward;
                        });
@@ -130,7 +119,7 @@ Script standard_script(int micro_batches, int steps) {
   return script;
 }
 
-Script random_script(std::uint64_t seed, bool single_contributions) {
+Script random_script(std::uint64_t seed, bool single_contributions, int steps) {
   Dice dice(seed);
   Script script{random_model(dice), base_options(), {}, seed, dice.one_in(3)};
   script.options.accumulation_steps = static_cast<int>(1 + dice.below(3));
@@ -140,7 +129,7 @@ Script random_script(std::uint64_t seed, bool single_contributions) {
   script.options.poison_leases = dice.one_in(4);
   if (dice.one_in(3)) script.options.max_grad_norm = 0;
   if (dice.one_in(3)) script.options.ema.decay = 0.3;
-  for (int step = 0; step < 5; ++step) {
+  for (int step = 0; step < steps; ++step) {
     script.steps.push_back(random_step(dice, script, single_contributions));
   }
   return script;

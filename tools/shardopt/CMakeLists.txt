@@ -13,7 +13,6 @@ find_package(CLI11 REQUIRED)
 shardopt_add_program(shardopt_command SOURCES checkpoints.cpp config.cpp main.cpp plan.cpp plan_report.cpp
   LIBRARIES model_file shardopt::checkpoint shardopt::config CLI11::CLI11)
 set_target_properties(shardopt_command PROPERTIES OUTPUT_NAME shardopt)
-target_compile_definitions(shardopt_command PRIVATE SHARDOPT_VERSION="${PROJECT_VERSION}")
 # Only the checksums and the conversions of checkpoints.cpp take any time to run.
 target_compile_options(shardopt_command PRIVATE -O1)
 set_source_files_properties(checkpoints.cpp PROPERTIES COMPILE_OPTIONS -O2)

@@ -44,11 +44,21 @@ void with_advice(const CheckpointChoice& choice, const Work& work) {
   }
 }
 
+/// For an error in writing, with which an older step would not help.
+template <class Work>
+void without_advice(const Work& work) {
+  try {
+    work();
+  } catch (const so::FileError& error) {
+    fail("{}", error.what());
+  }
+}
+
 Json describe(const Opened& opened, const CheckpointChoice& choice) {
   const Manifest& manifest = opened.manifest;
   Json tensors = Json::array();
   std::array<std::int64_t, 3> elements{};
-  constexpr std::array kinds = {"trainable", "frozen", "left out"};
+  constexpr std::array kinds = {"trainable", "frozen", "left_out"};
   for (const SavedParam& param : manifest.params) {
     const std::size_t kind = (param.frozen ? 1U : 0U) + (param.is_left_out() ? 1U : 0U);
     elements.at(kind) += param.shape.elements();
@@ -61,7 +71,7 @@ Json describe(const Opened& opened, const CheckpointChoice& choice) {
   return {{"folder", opened.folder.string()},
           {"format_version", format_version},
           {"step", manifest.step},
-          {"steps", steps_in(choice.folder)},
+          {"available_steps", steps_in(choice.folder)},
           {"ranks", manifest.files.size()},
           {"rule", manifest.rule},
           {"precision", to_string(manifest.precision)},
@@ -76,7 +86,7 @@ Json describe(const Opened& opened, const CheckpointChoice& choice) {
 
 void print_description(const Json& all, bool list_tensors) {
   for (const char* key :
-       {"folder", "format_version", "step", "steps", "ranks", "rule", "precision", "ema",
+       {"folder", "format_version", "step", "available_steps", "ranks", "rule", "precision", "ema",
         "loss_scale", "trainable_parameters", "frozen_parameters", "left_out_parameters"}) {
     const Json& value = all[key];
     if (!value.empty())
@@ -149,22 +159,22 @@ void export_weights(const CheckpointChoice& choice, const std::string& file,
       if (param.is_left_out())
         fail("the frozen weight '{}' was not saved. Use --trainable-only", param.name);
       reader.want_weight(param, options.ema, {0, param.shape.elements()},
-                         [&output, index](const Values& values) { output->write(index, values); });
+                         [&output, index](const Values& values) {
+                           without_advice([&] { output->write(index, values); });
+                         });
     }
-    try {
-      output.emplace(file, manifest.params, options);
-    } catch (const so::FileError& error) {
-      fail("{}", error.what());  // An older checkpoint would not help.
-    }
+    without_advice([&] { output.emplace(file, manifest.params, options); });
     {
       Progress progress("exporting", reader.wanted_bytes());
       reader.load([&](std::int64_t bytes) { progress.advance(bytes); });
-      output->finish();
+      without_advice([&] { output->finish(); });
     }
     const std::int64_t bytes = File::open(file).size();
     if (json) {
-      return print_json(
-          {{"file", file}, {"step", manifest.step}, {"tensors", chosen.size()}, {"bytes", bytes}});
+      return print_json({{"file", file},
+                         {"step", manifest.step},
+                         {"tensor_count", chosen.size()},
+                         {"bytes", bytes}});
     }
     fmt::print("wrote {} tensors of step {} to {} ({})\n", chosen.size(), manifest.step, file,
                so::format_bytes(bytes));

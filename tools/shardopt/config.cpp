@@ -33,8 +33,13 @@ void show_config(const std::string& file, const so::ConfigValues& overrides, boo
   print_json(all);
 }
 
-so::Config read_plan_config(const std::string& file, const so::ConfigValues& overrides) {
-  return so::read_config(file, overrides);
+so::Config read_plan_config(const std::string& file, const so::ConfigValues& overrides,
+                            std::vector<std::string>& notes) {
+  so::Config config = so::read_config(file, overrides);
+  for (const std::string& note : config.notes) {
+    if (note.find(so::detail::config::unknown_key_note) != std::string::npos) notes.push_back(note);
+  }
+  return config;
 }
 
 }  // namespace command

@@ -5,6 +5,8 @@
 #include <CLI/CLI.hpp>
 #include <cstdio>
 #include <exception>
+#include <shardopt/detail/files/text.hpp>
+#include <shardopt/version.hpp>
 
 #include "commands.hpp"
 
@@ -40,7 +42,7 @@ std::int64_t parse_size(const std::string& text) {
       {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
   char* end = nullptr;
   const double amount = std::strtod(text.c_str(), &end);
-  const auto unit = units.find(CLI::detail::to_lower(CLI::detail::trim_copy(end)));
+  const auto unit = units.find(so::detail::lower_case(so::detail::trimmed(end)));
   if (unit != units.end() && amount > 0 && amount * unit->second < 0x1p62)
     return static_cast<std::int64_t>(amount * unit->second);
   throw CLI::ValidationError("--fit", fmt::format("'{}' is no size. Write 11GB or 10.5GiB", text));
@@ -159,13 +161,15 @@ class Commands {
 int main(int argc, char** argv) try {
   CLI::App app("Works on checkpoints and configs, and plans memory, with no training job.",
                "shardopt");
-  app.set_version_flag("--version", SHARDOPT_VERSION);
+  app.set_version_flag("--version", fmt::format("{}.{}.{}", SHARDOPT_VERSION_MAJOR,
+                                                SHARDOPT_VERSION_MINOR, SHARDOPT_VERSION_PATCH));
   app.require_subcommand(1);
   command::Commands commands(app);  // NOLINT(misc-const-correctness): parsing writes to it
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
-    return argc == 1 ? app.exit(CLI::CallForHelp()) : app.exit(error);
+    const int status = argc == 1 ? app.exit(CLI::CallForHelp()) : app.exit(error);
+    return status == 0 ? 0 : 1;
   }
   return std::fflush(stdout) == 0 ? 0 : 1;
 } catch (const std::exception& error) {

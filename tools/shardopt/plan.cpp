@@ -1,6 +1,6 @@
 #include <algorithm>
-#include <filesystem>
 #include <shardopt/detail/files/text.hpp>
+#include <shardopt/detail/layout.hpp>
 #include <shardopt/shardopt.hpp>
 
 #include "commands.hpp"
@@ -32,10 +32,7 @@ so::Model read_model(const PlanRequest& request, std::vector<std::string>& notes
 /// What the flags and the config decide. The rest is compared, or assumed.
 so::ConfigValues decided(const PlanRequest& request, std::vector<std::string>& notes) {
   if (request.config.empty()) return request.given;
-  const so::Config config = read_plan_config(request.config, request.given);
-  for (const std::string& note : config.notes) {
-    if (note.find("is not known") != std::string::npos) notes.push_back(note);
-  }
+  const so::Config config = read_plan_config(request.config, request.given, notes);
   if (!config.precision.value)
     notes.push_back(formatted("{} is auto, and was taken as bf16", config.precision.source));
   if (!config.accumulation_steps.value)

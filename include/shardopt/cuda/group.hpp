@@ -25,12 +25,14 @@ class Group : public shardopt::Group {
   /// other ranks use NCCL. Shares its calls, timeout and failure with `host`.
   /// Throws UsageError if `device` is no GPU, or if ranks that need NCCL share one.
   Group(shardopt::Group& host, const Device& device, const GroupOptions& options = {})
-      : shardopt::Group(host.channel(), std::make_shared<detail::gpu::GpuConnector>(
-                                            host, device, options.peer_reads)) {}
+      : shardopt::Group(host.channel(), host.channel()->guarding_heap([&] {
+          return std::make_shared<detail::gpu::GpuConnector>(host, device, options.peer_reads);
+        })) {}
 
 #ifdef SHARDOPT_WITH_NCCL
   /// Collective, and with no timeout. Splits a communicator off the trainer's, which stays the
   /// trainer's own and may be destroyed. A later stall can name only this rank's call.
+  /// Throws UsageError if `comm` is null, and DeviceError if NCCL fails.
   explicit Group(ncclComm_t comm) : Group(std::make_shared<detail::gpu::NcclChannel>(comm)) {}
 
  private:

@@ -1,8 +1,9 @@
 #pragma once
 
 // The two fused kernels on their own. Both are local, enqueue on the stream of the output view's
-// device, and return at once. Any size and alignment works; 16-byte alignment is faster.
-// They throw UsageError for a view of another size, or whose pointer is not on the GPU.
+// device, and return at once: the tensors must outlive the work. Any size and alignment works;
+// 16-byte alignment is faster. They throw UsageError for a view of another size, or whose pointer
+// is not on the GPU, and DeviceError if the launch fails.
 
 #include <array>
 #include <cstddef>
@@ -13,7 +14,7 @@
 
 #include "shardopt/detail/cuda/launch.hpp"
 #include "shardopt/detail/cuda/runtime_calls.hpp"
-#include "shardopt/detail/preflight.hpp"
+#include "shardopt/detail/valid_options.hpp"
 #include "shardopt/options.hpp"
 #include "shardopt/rule/adam.hpp"
 #include "shardopt/tensor_view.hpp"

@@ -11,42 +11,34 @@
 #include <vector>
 
 #include "shardopt/detail/formatted.hpp"
+#include "shardopt/detail/gradient_ledger.hpp"
 #include "shardopt/detail/kernels/exact_float.hpp"
-#include "shardopt/detail/lease_desk.hpp"
 #include "shardopt/detail/require.hpp"
 #include "shardopt/detail/runtime.hpp"
-#include "shardopt/detail/state_arrays.hpp"
+#include "shardopt/detail/verdict.hpp"
 #include "shardopt/step.hpp"
 
 namespace shardopt::detail {
-
-/// What all ranks conclude about a step.
-struct Verdict {
-  SkipReason skip_reason = SkipReason::none;
-  double grad_norm = 0;
-  /// Averages, unscales and clips the gradient sums.
-  float gradient_scale = 0;
-};
 
 /// The one exchange of a step. Each rank tells all others its share of the norm, its step options
 /// and which gradients it asked for. All then hold the same facts, and decide alike.
 class Agreement {
  public:
-  explicit Agreement(const LeaseDesk& desk)
-      : desk_(desk),
-        runtime_(desk.runtime()),
-        mine_(sizeof(Ballot) + desk.touched().size()),
+  Agreement(const Runtime& runtime, const GradientLedger& ledger)
+      : ledger_(ledger),
+        runtime_(runtime),
+        mine_(sizeof(Ballot) + ledger.touched().size()),
         all_(mine_.size() * static_cast<std::size_t>(runtime_.ranks())),
-        touched_(desk.touched().size()) {}
+        touched_(ledger.touched().size()) {}
 
   /// Collective. Throws UsageError on all ranks if the step must not be tried.
   Verdict reach(const ShardNorm& norm, const StepOptions& given, double lr, double loss_scale) {
-    const std::optional<std::size_t> abandoned = desk_.abandoned_unit();
+    const std::optional<std::size_t> abandoned = ledger_.abandoned_unit();
     const Ballot ballot{norm, given.weight.value_or(absent), lr,
                         given.skip_above_norm.value_or(absent),
                         abandoned ? static_cast<std::int64_t>(*abandoned) : -1};
     std::memcpy(mine_.data(), &ballot, sizeof ballot);
-    std::ranges::copy(desk_.touched(), mine_.begin() + sizeof ballot);
+    std::ranges::copy(ledger_.touched(), mine_.begin() + sizeof ballot);
     runtime_.channel().all_gather(runtime_.call("step"), mine_, all_);
 
     double sum_of_squares = 0;
@@ -117,7 +109,7 @@ class Agreement {
       fail(
           "step: an exception ended backward({}) on rank {}, so the gradients are incomplete. "
           "Call discard_gradients on all ranks",
-          desk_.name(static_cast<std::size_t>(theirs.abandoned_unit)), rank);
+          runtime_.unit_name(static_cast<std::size_t>(theirs.abandoned_unit)), rank);
     }
     const Ballot first = ballot_of(0);
     const auto require_same = [&](std::string_view option, double Ballot::* field, bool same) {
@@ -150,7 +142,7 @@ class Agreement {
     return {SkipReason::none, norm, static_cast<float>(scale)};
   }
 
-  const LeaseDesk& desk_;
+  const GradientLedger& ledger_;
   const Runtime& runtime_;
   std::vector<std::byte> mine_;
   std::vector<std::byte> all_;

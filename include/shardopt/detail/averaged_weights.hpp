@@ -5,9 +5,9 @@
 
 #include "shardopt/detail/blueprint.hpp"
 #include "shardopt/detail/buffer_pool.hpp"
+#include "shardopt/detail/offload/resident_state.hpp"
 #include "shardopt/detail/require.hpp"
 #include "shardopt/detail/runtime.hpp"
-#include "shardopt/offload/resident_state.hpp"
 
 namespace shardopt::detail {
 

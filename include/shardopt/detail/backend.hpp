@@ -17,7 +17,6 @@ enum class Stream : std::uint8_t {
   fetch,     ///< Readies a buffer for a gather, without queueing behind other units' updates.
   update,    ///< The update, and the copies that bring an offloaded one back.
 };
-inline constexpr std::size_t stream_count = 4;
 
 enum class Space : std::uint8_t { device, host };
 
@@ -60,8 +59,8 @@ class Backend {
 
   /// Lets this device's kernels read `peer`'s memory. Throws DeviceError if they cannot.
   virtual void reach(const Device& /*peer*/) {}
-  /// Throws UsageError if the device has no update kernel for this rule.
-  virtual void require_rule(std::string_view /*rule*/) {}
+  /// Throws UsageError if the device cannot run a rule from outside the library.
+  virtual void require_foreign_rule(std::string_view /*name*/) {}
   /// Throws UsageError, naming `what`, if `pointer` is not into this device's memory.
   virtual void require_own(const void* /*pointer*/, std::string_view /*what*/) {}
   /// Nested ranges for a profiler.

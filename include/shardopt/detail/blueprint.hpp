@@ -3,14 +3,13 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 
 #include "shardopt/detail/backend.hpp"
-#include "shardopt/detail/kernels/moment_code.hpp"
 #include "shardopt/detail/layout.hpp"
+#include "shardopt/detail/policy_facts.hpp"
 #include "shardopt/detail/require.hpp"
 #include "shardopt/memory_plan.hpp"
 #include "shardopt/model.hpp"
@@ -30,18 +29,6 @@ enum class Arena : std::uint8_t {
 struct Region {
   Arena arena = Arena::device;
   std::int64_t offset = 0;
-};
-
-/// What the four policies decide, as run-time values.
-struct PolicyFacts {
-  DType compute = DType::fp32;
-  bool shards_state = true;
-  bool offloads_weights = false;
-  std::span<const std::string_view> moments{};
-  /// Empty if the moments are fp32.
-  std::span<const Coding> codings{};
-  std::int64_t setting_bytes = 0;
-  std::string_view rule{};
 };
 
 /// Everything that is known before any memory is touched. Each part's Plan reserves its regions

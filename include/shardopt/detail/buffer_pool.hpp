@@ -121,15 +121,13 @@ class BufferPool {
   void require_room(std::size_t unit) const {
     const int limit = runtime_.options().max_open_leases;
     if (leased_ < limit || (find(unit) != nullptr && find(unit)->leases > 0)) return;
-    const Model& model = runtime_.model();
     std::string open;
     for (const Buffer& buffer : buffers_) {
       if (buffer.leases == 0 || !buffer.unit) continue;
-      open +=
-          formatted("{}'{}'", open.empty() ? "" : ", ", model.name(model.units()[*buffer.unit]));
+      open += formatted("{}'{}'", open.empty() ? "" : ", ", runtime_.unit_name(*buffer.unit));
     }
     fail("cannot open a lease on '{}': max_open_leases is {}, and leases are open on {}",
-         model.name(model.units()[unit]), limit, open);
+         runtime_.unit_name(unit), limit, open);
   }
 
   /// Gives `unit` the buffer that has been idle longest. Null if none is idle, which cannot happen

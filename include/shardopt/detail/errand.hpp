@@ -23,8 +23,10 @@ class Errand {
     try {
       finish();
     } catch (...) {
-      channel_.fail(formatted("the background save of rank {} failed: {}", channel_.rank(),
-                              current_exception_text()));
+      channel_.fail_with([&] {
+        return formatted("the background save of rank {} failed: {}", channel_.rank(),
+                         current_exception_text());
+      });
     }
   }
 

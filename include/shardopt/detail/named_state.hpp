@@ -1,31 +1,40 @@
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include <concepts>
 #include <memory>
 
-#include "shardopt/detail/attachment.hpp"
-#include "shardopt/detail/errand.hpp"
-#include "shardopt/detail/lease_desk.hpp"
-#include "shardopt/detail/runtime.hpp"
-#include "shardopt/detail/state_arrays.hpp"
-#include "shardopt/detail/step_counts.hpp"
-#include "shardopt/detail/whole_tensors.hpp"
-#include "shardopt/precision/loss_scaler.hpp"
-
 namespace shardopt::detail {
+
+class Attachment;
+class Errand;
+class GradientLedger;
+class HeldTensors;
+class LeaseDesk;
+class Runtime;
+class StateArrays;
+class WholeTensors;
+struct LossScaleState;
+struct StepTally;
 
 /// An optimizer as checkpoints see it, for the length of one call: named ranges, and no policy.
 struct NamedState {
   const Runtime& runtime;
   LeaseDesk& desk;
+  const GradientLedger& ledger;
   const StateArrays& arrays;
+  const HeldTensors& held;
   WholeTensors& tensors;
   StepTally& tally;
   Errand& background;
   std::weak_ptr<Attachment>& attachment;
   /// Null unless the scale is dynamic.
   LossScaleState* loss_scale = nullptr;
+};
+
+/// Any `Optimizer`.
+template <class O>
+concept HasNamedState = requires(O optimizer) {
+  { optimizer.named_state() } -> std::same_as<NamedState>;
 };
 
 }  // namespace shardopt::detail

@@ -7,3 +7,11 @@
 #else
 #define SHARDOPT_KERNEL_INLINE [[gnu::always_inline]] inline
 #endif
+
+// SHARDOPT_COMPILED, which the CMake target defines, says that libshardopt is linked. The engine
+// and the threads then come from there, and the trainer's files do not even read their source.
+#ifdef SHARDOPT_COMPILED
+#define SHARDOPT_INLINE_UNLESS_COMPILED
+#else
+#define SHARDOPT_INLINE_UNLESS_COMPILED inline
+#endif

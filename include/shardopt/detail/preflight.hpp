@@ -21,61 +21,23 @@
 
 namespace shardopt::detail {
 
-inline void require_valid(const Options& options) {
-  require_at_least("adam.lr", options.adam.lr, 0);
-  require_fraction("adam.beta1", options.adam.beta1);
-  require_fraction("adam.beta2", options.adam.beta2);
-  // With no eps in fp32, a zero gradient would make its weight 0 / 0.
-  require_at_least("adam.eps", options.adam.eps, 1e-37);
-  require_at_least("adam.weight_decay", options.adam.weight_decay, 0);
-  require_at_least("max_grad_norm", options.max_grad_norm, 0);
-  require_at_least("accumulation_steps", options.accumulation_steps, 1);
-  require_at_least("max_consecutive_skips", options.max_consecutive_skips, 1);
-  require_at_least("threads", options.threads, 0);
-  require_at_least("max_open_leases", options.max_open_leases, 1);
-  require_at_least("device_memory_limit",
-                   static_cast<double>(options.device_memory_limit.value_or(0)), 0);
-  require_at_least("host_memory_limit", static_cast<double>(options.host_memory_limit.value_or(0)),
-                   0);
-
-  const LossScaleOptions& scale = options.loss_scale;
-  require_positive("loss_scale.initial", scale.initial);
-  require_positive("loss_scale.minimum", scale.minimum);
-  if (scale.dynamic) require_at_least("loss_scale.initial", scale.initial, scale.minimum);
-  require_at_least("loss_scale.window", static_cast<double>(scale.window), 1);
-  require_at_least("loss_scale.hysteresis", scale.hysteresis, 1);
-
-  const EmaOptions& ema = options.ema;
-  require_fraction("ema.decay", ema.decay);
-  require_fraction("ema.min_decay", ema.min_decay);
-  require_at_least("ema.update_after_step", static_cast<double>(ema.update_after_step), 0);
-  require_positive("ema.inv_gamma", ema.inv_gamma);
-  require_positive("ema.power", ema.power);
-  if (ema.decay == 0 && ema != EmaOptions())
-    fail("ema has settings, but ema.decay is 0, which is off");
-}
-
-inline void require_valid(int ranks, const Topology& topology) {
-  require_at_least("the world size", ranks, 1);
-  require_at_least("ranks_per_machine", topology.ranks_per_machine, 0);
-}
-
 inline void require_within_limits(const Blueprint& blueprint) {
   const auto check = [&](std::string_view space, std::int64_t needed,
                          std::optional<std::int64_t> limit) {
     if (!limit || needed <= *limit) return;
-    fail<MemoryError>("each rank needs {} bytes ({}) of {} memory, but {}_memory_limit is {}\n{}",
-                      needed, format_bytes(needed), space, space, *limit,
-                      to_string(blueprint.memory()));
+    fail<MemoryError>("needs {} bytes ({}) of {} memory, but its {}_memory_limit is {}\n{}", needed,
+                      format_bytes(needed), space, space, *limit, to_string(blueprint.memory()));
   };
   check("device", blueprint.memory().device_bytes(), blueprint.options.device_memory_limit);
   check("host", blueprint.memory().host_bytes(), blueprint.options.host_memory_limit);
 }
 
 /// All that must be the same on every rank, one fact to a line.
-inline std::string describe(const Blueprint& blueprint, std::string_view policy_names) {
+inline std::string describe(const Blueprint& blueprint) {
   const Options& options = blueprint.options;
-  std::string text = formatted("{}\n", policy_names);
+  const PolicyFacts& policies = blueprint.policies;
+  std::string text = formatted("Optimizer<{}, {}, {}, {}>\n", policies.stage, policies.precision,
+                               policies.offload, policies.rule);
   const auto line = [&](std::string_view name, const auto& value) {
     text += formatted("{} = {}\n", name, value);
   };

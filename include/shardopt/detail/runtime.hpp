@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -32,17 +34,16 @@ struct Held {
 /// parts of an optimizer share. Construction is collective.
 class Runtime {
  public:
-  /// `policy_names` lets the ranks check that they build the same optimizer.
-  Runtime(const Group& group, Blueprint blueprint, const Staging& staging,
-          std::string_view policy_names)
+  Runtime(const Group& group, Blueprint blueprint, const Staging& staging)
       : channel_(group.channel()), connector_(group.connector()), blueprint_(std::move(blueprint)) {
-    require_within_limits(blueprint_);
     const Device& device = blueprint_.options.device;
     backend_ = device.opener() != nullptr ? device.opener()(device)
                                           : std::make_unique<CpuBackend>(threads());
     const Call set_up("Optimizer");
-    require_same_on_all_ranks(*channel_, set_up, describe(blueprint_, policy_names));
+    require_same_on_all_ranks(*channel_, set_up, describe(blueprint_));
     number_ = channel_->number_next_optimizer();
+    // Limits may differ between the ranks, and all must know to try something smaller.
+    allocate_together(*channel_, set_up, [&] { require_within_limits(blueprint_); });
     allocate_together(*channel_, set_up, [&] {
       device_memory_ = backend_->allocate(Space::device, blueprint_.bytes(Arena::device));
       host_memory_ = backend_->allocate(Space::host, blueprint_.bytes(Arena::host));
@@ -61,7 +62,7 @@ class Runtime {
   ~Runtime() {
     try {
       transport_->close();
-    } catch (const Error& error) {
+    } catch (const std::exception& error) {
       channel_->fail(error.what());
     }
   }
@@ -73,6 +74,10 @@ class Runtime {
   [[nodiscard]] DType compute() const { return blueprint_.policies.compute; }
   [[nodiscard]] std::int64_t bytes(std::int64_t elements) const {
     return blueprint_.compute_bytes(elements);
+  }
+
+  [[nodiscard]] const std::string& unit_name(std::size_t unit) const {
+    return model().name(model().units()[unit]);
   }
 
   [[nodiscard]] int rank() const { return channel_->rank(); }

@@ -13,18 +13,9 @@
 #include "shardopt/detail/runtime.hpp"
 #include "shardopt/detail/state_slot.hpp"
 #include "shardopt/detail/tile_table.hpp"
+#include "shardopt/detail/verdict.hpp"
 
 namespace shardopt::detail {
-
-/// What one rank knows of the gradient's norm.
-struct ShardNorm {
-  static constexpr std::int32_t none = -1;
-
-  double sum_of_squares = 0;
-  /// The first parameter with a non-finite sum, and the source that brought the value, if one did.
-  std::int32_t bad_param = none;
-  std::int32_t bad_source = TileReport::no_source;
-};
 
 /// What all of a step's update jobs share.
 struct Update {
@@ -105,7 +96,7 @@ class StateArrays {
   /// step overwrites it, so nothing is ever zeroed.
   ReduceJob next_reduction(std::size_t unit, Extent part, const Sources& sources) {
     const Extent indices = tiles_.find(unit, part);
-    const bool stores = terms_.empty();
+    const bool stores = !sums_twice();
     const bool accumulate = stores && has_sum_[unit];
     if (!stores) {
       term_type_ = sources.type;
@@ -152,7 +143,7 @@ class StateArrays {
       return reinterpret_cast<float*>(at(slot, unit, part.begin));
     };
     UpdateJob job{.tiles = tiles_.list(tiles_.find(unit, part), part.begin, space),
-                  .gradient = terms_.empty() ? sum_at(unit, part.begin) : nullptr,
+                  .gradient = sums_twice() ? nullptr : sum_at(unit, part.begin),
                   .gradient_scale = update.gradient_scale,
                   .master = floats(0),
                   .weights = weights,
@@ -164,7 +155,7 @@ class StateArrays {
       job.moments[i] = at(slot_of_moment(i), unit, part.begin);
       if (is_coded()) job.peaks[i] = floats(slot_of_moment(i) + 1);
     }
-    if (!terms_.empty()) job.sources = {&terms_[first_term(unit)], runtime_.ranks(), term_type_};
+    if (sums_twice()) job.sources = {&terms_[first_term(unit)], runtime_.ranks(), term_type_};
     return job;
   }
 
@@ -204,6 +195,8 @@ class StateArrays {
   }
 
  private:
+  [[nodiscard]] bool sums_twice() const { return runtime_.blueprint().sums_twice; }
+
   [[nodiscard]] std::size_t first_term(std::size_t unit) const {
     return unit * static_cast<std::size_t>(runtime_.ranks());
   }

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "shardopt/detail/agreement.hpp"
-#include "shardopt/detail/kernels/jobs.hpp"
+#include "shardopt/detail/any_rule.hpp"
 #include "shardopt/detail/require.hpp"
 #include "shardopt/detail/runtime.hpp"
 #include "shardopt/rule/rule.hpp"
@@ -50,25 +50,27 @@ class StepCounts {
   }
 
   /// Counts an applied step, and writes a setting for every parameter.
-  template <class Rule>
-  void advance(const Rule& rule, double lr, const Agreement& agreement,
-               ParamSetting<Rule>* settings) {
+  void advance(const AnyRule& rule, double lr, const Agreement& agreement, std::byte* settings) {
     ++tally_.applied;
     if (runtime_.blueprint().has_ema()) ++tally_.averaged;
     tally_.skips = 0;
     const AdamOptions& adam = runtime_.options().adam;
-    std::optional<ParamStep> previous;  // Neighbours mostly share their coefficients.
-    typename Rule::Coefficients coefficients{};
+    const std::int64_t width = runtime_.blueprint().policies.setting_bytes;
+    std::optional<ParamStep> previous;
     for (const ParamId param : runtime_.model().params()) {
-      const bool active = agreement.touched(param.index());
-      if (active) {
+      std::optional<ParamStep> step;
+      if (agreement.touched(param.index())) {
         const ParamOptions& own = runtime_.model().options(param);
-        const ParamStep step{lr * own.lr_scale, own.weight_decay.value_or(adam.weight_decay),
-                             ++tally_.by_param[param.index()]};
-        if (step != previous) coefficients = rule.coefficients(adam, step);
-        previous = step;
+        step = {lr * own.lr_scale, own.weight_decay.value_or(adam.weight_decay),
+                ++tally_.by_param[param.index()]};
       }
-      settings[param.index()] = {coefficients, active};
+      if (step && step == previous) {  // Neighbours mostly share their coefficients.
+        std::copy_n(settings - width, width, settings);
+      } else {
+        rule.write_setting(adam, step, settings);
+      }
+      previous = step;
+      settings += width;
     }
   }
 

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
+#include <new>
 #include <span>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "shardopt/detail/formatted.hpp"
+#include "shardopt/detail/held_tensors.hpp"
 #include "shardopt/detail/lease_desk.hpp"
 #include "shardopt/detail/porter.hpp"
 #include "shardopt/detail/require.hpp"
@@ -22,21 +22,11 @@
 
 namespace shardopt::detail {
 
-/// Sets and reads whole tensors, outside the training loop. It sees only what each rank holds of
-/// them, and no stage. Public members are collective, unless marked.
+/// The user's calls that set and read whole tensors, outside the training loop. All are collective.
 class WholeTensors {
  public:
-  /// How to reach the compute-type weights.
-  struct Weights {
-    bool sharded = false;
-    std::function<Held(std::size_t param)> held;
-    std::function<void(std::size_t unit)> invalidate;
-    /// Collective. Shows the other ranks the trainable shard that this one has written.
-    std::function<void(std::size_t unit)> publish;
-  };
-
-  WholeTensors(LeaseDesk& desk, const StateArrays& state, Weights weights)
-      : desk_(desk), runtime_(desk.runtime()), state_(state), weights_(std::move(weights)) {}
+  WholeTensors(LeaseDesk& desk, const StateArrays& state, const HeldTensors& held)
+      : desk_(desk), runtime_(desk.runtime()), state_(state), held_(held) {}
 
   void set(ParamId param, const void* data, DType type, const Shape& shape, const Device& device) {
     const Model& model = runtime_.model();
@@ -58,7 +48,7 @@ class WholeTensors {
     const Held source{
         static_cast<std::byte*>(const_cast<void*>(data)), {0, shape.elements()}, type};
     write("set_weight", param, [&](TensorCourier& courier, const auto& store) {
-      courier.from_rank_0(reader_of(source), store);
+      courier.from_rank_0(held_.reader_of(source), store);
     });
   }
 
@@ -69,20 +59,20 @@ class WholeTensors {
       fill(first, values);
     };
     write("initialize", param, [&](TensorCourier& courier, const auto& store) {
-      weights_.sharded ? courier.within_rank(fill_zeroed, store)
-                       : courier.from_owners(fill_zeroed, store);
+      held_.weights().sharded ? courier.within_rank(fill_zeroed, store)
+                              : courier.from_owners(fill_zeroed, store);
     });
   }
 
   std::vector<float> master(ParamId param) {
     const std::size_t index = runtime_.model().index_of(param);
-    return gather("master_weight", param, reader_of(best_copy(index, false)));
+    return gather("master_weight", param, held_.reader_of(held_.best_copy(index, false)));
   }
 
   std::vector<float> ema(ParamId param) {
     runtime_.blueprint().require_ema("ema_weight");
     return gather("ema_weight", param,
-                  reader_of(best_copy(runtime_.model().index_of(param), true)));
+                  held_.reader_of(held_.best_copy(runtime_.model().index_of(param), true)));
   }
 
   std::vector<float> moment(ParamId param, std::size_t which) {
@@ -91,8 +81,9 @@ class WholeTensors {
     }
     const std::size_t index = param.index();
     return gather("moment", param,
-                  state_.is_coded() ? decoder_of(index, which)
-                                    : reader_of(state_.held(state_.slot_of_moment(which), index)),
+                  state_.is_coded()
+                      ? decoder_of(index, which)
+                      : held_.reader_of(state_.held(state_.slot_of_moment(which), index)),
                   which);
   }
 
@@ -101,6 +92,11 @@ class WholeTensors {
     if (root < 0 || root >= runtime_.ranks()) {
       fail("snapshot: root is {}, but the ranks are 0 to {}", root, runtime_.ranks() - 1);
     }
+    return runtime_.channel().guarding_heap([&] { return copy_to(root, ema); });
+  }
+
+ private:
+  WholeCopy copy_to(int root, bool ema) {
     WholeCopy copy{runtime_.model(), runtime_.options().device, root};
     std::int64_t bytes = 0;
     for (const ParamId param : copy.model.params()) {
@@ -121,47 +117,16 @@ class WholeTensors {
                         {0, is_root ? copy.model.shape(param).elements() : 0},
                         runtime_.compute()};
       Porter porter(runtime_.backend());
-      collect(call, index, reader_of(ema ? best_copy(index, true) : weights_.held(index)),
-              [&](std::int64_t first, std::span<float> values) {
-                porter.store(target, Values::of(first, values));
-              });
+      held_.collect(
+          call, index,
+          held_.reader_of(ema ? held_.best_copy(index, true) : held_.weights().held(index)),
+          [&](std::int64_t first, std::span<float> values) {
+            porter.store(target, Values::of(first, values));
+          });
     }
     return copy;
   }
 
-  // For checkpoints too. The ranks must have settled, and only `collect` is collective.
-
-  [[nodiscard]] const Weights& weights() const { return weights_; }
-
-  /// The master weight or its average. A frozen parameter has only its weight.
-  [[nodiscard]] Held best_copy(std::size_t param, bool ema) const {
-    if (runtime_.layout().params[param].frozen) return weights_.held(param);
-    return ema ? state_.ema(param) : state_.master(param);
-  }
-
-  /// Makes `values` the weight, master and perhaps average of those elements that this rank holds.
-  void assign(Porter& porter, std::size_t param, const Values& values, bool ema) const {
-    porter.store(weights_.held(param), values);
-    if (runtime_.layout().params[param].frozen) return;
-    porter.store(state_.master(param), values);
-    if (ema) porter.store(state_.ema(param), values);
-  }
-
-  [[nodiscard]] TensorCourier::ChunkFunction reader_of(const Held& source) const {
-    return [source, porter = Porter(runtime_.backend())](std::int64_t first,
-                                                         std::span<float> values) mutable {
-      porter.load(source, first, values);
-    };
-  }
-
-  /// Each rank calls `read` for its own piece, and every rank `consume` for all, in no fixed order.
-  void collect(const Call& call, std::size_t param, const TensorCourier::ChunkFunction& read,
-               const TensorCourier::ChunkFunction& consume) const {
-    runtime_.channel().failing_together(
-        [&] { TensorCourier(runtime_, call, param).from_owners(read, consume); });
-  }
-
- private:
   [[nodiscard]] TensorCourier::ChunkFunction decoder_of(std::size_t param,
                                                         std::size_t moment) const {
     return [=, this](std::int64_t first, std::span<float> values) {
@@ -188,12 +153,12 @@ class WholeTensors {
     desk_.require_none_open(function);
     const Call call = runtime_.call(function, runtime_.model().name(param), index);
     runtime_.settle(call);
-    weights_.invalidate(runtime_.layout().params[index].unit);
+    held_.weights().invalidate(runtime_.layout().params[index].unit);
     runtime_.channel().failing_together([&] {
       TensorCourier courier(runtime_, call, index);
       Porter porter(runtime_.backend());
       deliver(courier, [&](std::int64_t first, std::span<float> values) {
-        assign(porter, index, Values::of(first, values), true);
+        held_.assign(porter, index, Values::of(first, values), true);
       });
     });
     runtime_.channel().barrier(call);
@@ -203,11 +168,25 @@ class WholeTensors {
   std::vector<float> gather(std::string_view function, ParamId param,
                             const TensorCourier::ChunkFunction& read, std::size_t which = 0) {
     desk_.require_set(function, param);
-    std::vector<float> whole(static_cast<std::size_t>(runtime_.model().shape(param).elements()));
     const Call call = runtime_.call(function, runtime_.model().name(param),
                                     (param.index() * max_moments) + which);
     runtime_.settle(call);
-    collect(call, param.index(), read, [&](std::int64_t first, std::span<float> values) {
+    return runtime_.channel().guarding_heap([&] { return copy_to_all(call, param, read); });
+  }
+
+  std::vector<float> copy_to_all(const Call& call, ParamId param,
+                                 const TensorCourier::ChunkFunction& read) {
+    const std::int64_t size = runtime_.model().shape(param).elements();
+    std::vector<float> whole;
+    allocate_together(runtime_.channel(), call, [&] {
+      try {
+        whole.resize(static_cast<std::size_t>(size));
+      } catch (const std::bad_alloc&) {
+        fail<MemoryError>("cannot allocate {} for a whole copy of '{}'", format_bytes(4 * size),
+                          runtime_.model().name(param));
+      }
+    });
+    held_.collect(call, param.index(), read, [&](std::int64_t first, std::span<float> values) {
       std::ranges::copy(values, whole.begin() + first);
     });
     return whole;
@@ -216,7 +195,7 @@ class WholeTensors {
   LeaseDesk& desk_;
   const Runtime& runtime_;
   const StateArrays& state_;
-  Weights weights_;
+  const HeldTensors& held_;
 };
 
 }  // namespace shardopt::detail

@@ -36,7 +36,8 @@ EigenScalar<T>* eigen_data(const TensorView<T>& view) {
 }  // namespace shardopt::detail
 
 /// The 16-bit types become `Eigen::half` and `Eigen::bfloat16`: compute on `.cast<float>()`.
-/// A map lives no longer than its view. A view that is not on the CPU is a UsageError.
+/// All of it is local. A map lives no longer than its view. A view that is not on the CPU is a
+/// UsageError.
 namespace shardopt::eigen {
 
 /// The first dimension gives the rows, and the others the columns.
@@ -58,8 +59,8 @@ auto vector(const TensorView<T>& view) {
   return Eigen::Map<detail::ConstLike<T, Vector>>(detail::eigen_data(view), view.size());
 }
 
-/// A view of a vector, with one dimension, or of a row-major matrix, with two.
-/// Throws UsageError if its elements are not contiguous.
+/// A view of a vector, with one dimension, or of a row-major matrix, with two. `dense` must
+/// outlive it. Throws UsageError if its elements are not contiguous.
 template <class Dense>
 auto view(Dense& dense) {
   static_assert(Dense::IsRowMajor || Dense::IsVectorAtCompileTime,

@@ -66,13 +66,14 @@ inline Model describe(const torch::nn::Module& module, const DescribeOptions& op
 }
 
 /// Runs `body` while the module's unit has its weights, and returns its result. Collective at stage
-/// 3. For a module that is no unit, or is not sharded, it only runs `body`.
+/// 3 and, since `backward` visits the same units, at stage 2 while gradients are enabled. For a
+/// module that is no unit, or is not sharded, it only runs `body`. Throws as `Optimizer::forward`.
 template <class Body>
 auto within(const torch::nn::Module& module, Body&& body) {
   return detail::libtorch::during(detail::libtorch::Visit(module), std::forward<Body>(body));
 }
 
-/// The module's `forward(args...)`, within it. `module` may also be a holder or a pointer.
+/// As `within`, for the module's `forward(args...)`. `module` may also be a holder or a pointer.
 template <class AnyKindOfModule, class... Args>
 auto call(AnyKindOfModule&& module, Args&&... args) {
   auto& itself = detail::libtorch::module_of(module);
@@ -85,13 +86,14 @@ struct BackwardOptions {
   /// Keeps all forward passes since the last backward one, for another loss.
   bool retain_graph = false;
   /// Other sharded modules that the loss has passed through, such as a discriminator. Their weights
-  /// get no gradient from it.
+  /// get no gradient from it. They are borrowed for the call.
   std::vector<ShardedModule*> through{};
 };
 
 /// Moves a module's parameters into an optimizer. From then on a parameter has values only within
 /// its unit, and LibTorch throws an error with its name if it is read elsewhere. The optimizer and
-/// the module must outlive this, and stay where they are. Movable.
+/// the module must outlive this, and stay where they are. Movable. Its end is local, and leaves the
+/// parameters unreadable unless `restore_module` came first. Members throw as the optimizer's do.
 class ShardedModule {
  public:
   /// Collective. Every rank gives a module of its own, which the optimizer's model describes. Rank

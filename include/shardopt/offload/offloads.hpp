@@ -3,15 +3,19 @@
 #include <concepts>
 #include <string_view>
 
-#include "shardopt/offload/offloaded_state.hpp"
-#include "shardopt/offload/resident_state.hpp"
-
 namespace shardopt {
 
+// Each has a file in detail/offload/.
+namespace detail {
+class ResidentState;
+class OffloadedState;
+}  // namespace detail
+
 /// An offload policy owns the fp32 gradient sums, master weights and moments, and runs the update.
+/// Trainers pick one of the three: `State` is the library's own.
 template <class O>
 concept OffloadPolicy = requires {
-  requires std::derived_from<typename O::State, detail::ResidentState>;
+  typename O::State;
   { O::name } -> std::convertible_to<std::string_view>;
   { O::offloads_weights } -> std::convertible_to<bool>;
 };

@@ -3,14 +3,15 @@
 #include <concepts>
 #include <string_view>
 
+#include "shardopt/detail/loss_scaler.hpp"
 #include "shardopt/numbers.hpp"
 #include "shardopt/options.hpp"
-#include "shardopt/precision/loss_scaler.hpp"
 
 namespace shardopt {
 
 /// A precision says in which type leases show weights and take gradients, and how the loss is
-/// scaled. Master weights, moments and sums are fp32 in all of them.
+/// scaled. Master weights, moments and sums are fp32 in all of them. Trainers pick one of the
+/// three: `Scaler` is the library's own.
 template <class P>
 concept PrecisionPolicy = requires(typename P::Scaler scaler, bool overflow) {
   requires Element<typename P::compute_type>;

@@ -1,13 +1,28 @@
+# A trainer's project. It takes shardopt from GIT_URL, from SOURCE_FOLDER, or else as a package.
 cmake_minimum_required(VERSION 3.22)
 project(consumer LANGUAGES CXX)
+enable_testing()
 
-find_package(shardopt REQUIRED COMPONENTS eigen ${EXTRA_COMPONENT})
-add_executable(quickstart ${QUICKSTART})
-target_link_libraries(quickstart PRIVATE shardopt::eigen)
-target_compile_options(quickstart PRIVATE -Wall -Wextra -Wpedantic -Werror)
-
-# This project has no CUDA language: the back end must link with a host compiler alone.
-if(EXTRA_COMPONENT STREQUAL cuda)
-  add_executable(gpu_probe ../../gpu/probe.cpp)
-  target_link_libraries(gpu_probe PRIVATE shardopt::cuda)
+if(GIT_URL)
+  include(FetchContent)
+  FetchContent_Declare(shardopt GIT_REPOSITORY ${GIT_URL} GIT_TAG main)
+  FetchContent_MakeAvailable(shardopt)
+elseif(SOURCE_FOLDER)
+  add_subdirectory(${SOURCE_FOLDER} shardopt)
+else()
+  find_package(shardopt 0.1 REQUIRED COMPONENTS eigen ${COMPONENTS})
 endif()
+
+add_library(bystander OBJECT EXCLUDE_FROM_ALL quickstart.cpp)  # Its flags must stay as they are.
+
+add_compile_options(-Wall -Wextra -Wpedantic -Werror)
+add_executable(quickstart quickstart.cpp)
+target_link_libraries(quickstart PRIVATE shardopt::eigen)
+
+# This project has no CUDA language: every component must link with a host compiler alone.
+foreach(component IN LISTS COMPONENTS)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/use_${component}.cpp)
+    add_executable(use_${component} use_${component}.cpp)
+    target_link_libraries(use_${component} PRIVATE shardopt::${component})
+  endif()
+endforeach()

@@ -8,13 +8,24 @@
 #include <string_view>
 #include <vector>
 
+#include "shardopt/detail/attachment.hpp"
 #include "shardopt/detail/checkpoint/checksum.hpp"
 #include "shardopt/detail/checkpoint/manifest.hpp"
+#include "shardopt/detail/errand.hpp"
 #include "shardopt/detail/files/file.hpp"
+#include "shardopt/detail/gradient_ledger.hpp"
+#include "shardopt/detail/held_tensors.hpp"
 #include "shardopt/detail/named_state.hpp"
+#include "shardopt/detail/step_counts.hpp"
 #include "shardopt/detail/transport/together.hpp"
 
 namespace shardopt::detail::checkpoint {
+
+/// Runs one of the user's calls.
+template <class Function, class... Args>
+auto guarded(Function& function, const NamedState& state, const Args&... args) {
+  return state.runtime.channel().guarding_heap([&] { return function(state, args...); });
+}
 
 /// Collective. Touches no file, and returns once all ranks have made the same call with the same
 /// path and `options`, and have no work under way.
@@ -41,7 +52,7 @@ inline void finish_background(const NamedState& state, const Call& call) {
 inline void require_no_gradients(const NamedState& state, const Call& call,
                                  std::string_view function) {
   together<UsageError>(state.runtime.channel(), call, [&] {
-    for (const std::byte bits : state.desk.touched()) {
+    for (const std::byte bits : state.ledger.touched()) {
       if (bits == std::byte{0}) continue;
       fail(
           "{}: rank {} has gradients that no step has applied. Call step or discard_gradients "
@@ -57,8 +68,8 @@ inline void publish_weights(const NamedState& state, const Call& call) {
   state.runtime.channel().barrier(call);
   state.runtime.channel().failing_together([&] {
     for (std::size_t unit = 0; unit < layout.units.size(); ++unit) {
-      state.tensors.weights().invalidate(unit);
-      if (layout.units[unit].trainable_shard > 0) state.tensors.weights().publish(unit);
+      state.held.weights().invalidate(unit);
+      if (layout.units[unit].trainable_shard > 0) state.held.weights().publish(unit);
     }
   });
   state.runtime.settle(call);

@@ -37,15 +37,14 @@ inline void export_weights(const NamedState& state, const Path& path,
   for (const std::size_t param : chosen) {
     std::exception_ptr
         failure;  // It waits for the end of the tensor, where all ranks can hear of it.
-    state.tensors.collect(call, param,
-                          state.tensors.reader_of(state.tensors.best_copy(param, options.ema)),
-                          [&](std::int64_t first, std::span<float> values) {
-                            try {
-                              if (file && !failure) file->write(param, Values::of(first, values));
-                            } catch (const FileError&) {
-                              failure = std::current_exception();
-                            }
-                          });
+    state.held.collect(call, param, state.held.reader_of(state.held.best_copy(param, options.ema)),
+                       [&](std::int64_t first, std::span<float> values) {
+                         try {
+                           if (file && !failure) file->write(param, Values::of(first, values));
+                         } catch (const FileError&) {
+                           failure = std::current_exception();
+                         }
+                       });
     on_rank_0([&] {
       if (failure) std::rethrow_exception(failure);
     });

@@ -8,8 +8,8 @@
 #include <set>
 #include <span>
 #include <string>
-#include <string_view>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "shardopt/checkpoint_options.hpp"
@@ -28,21 +28,22 @@ class WeightLoader {
   WeightLoader(const NamedState& state, const Path& path, const LoadOptions& options)
       : state_(state), files_(path) {
     Misfits misfits;
-    std::set<std::string> used;
+    std::set<const WeightFiles::Entry*> used;
     const std::vector<SavedParam> params = list_params(state.runtime.model());
     for (std::size_t param = 0; param < params.size(); ++param) {
       const std::vector<std::string> names = names_in_file(params[param], options.prefix);
       if (names.empty()) continue;
-      used.insert(names.begin(), names.end());
+      for (const std::string& name : names) used.insert(files_.find(name));
       if (choose(param, params[param].shape, names, misfits)) continue;
       result_.missing.push_back(params[param].name);
       if (!options.allow_missing) misfits.add(formatted("'{}' is missing", names.front()));
     }
     for (const auto& [name, entry] : files_.tensors()) {
-      if (!used.contains(name)) result_.unused.push_back(name);
+      if (!used.contains(&entry)) result_.unused.push_back(name);
     }
     // Even where tensors may be missing, loading none at all is a mistake in the names.
-    if (sources_.empty()) misfits.add("no tensor has a name that the model has");
+    used.erase(nullptr);
+    if (used.empty()) misfits.add("no tensor has a name that the model has");
     const std::string hint =
         result_.missing.empty() || result_.unused.empty()
             ? ""
@@ -59,9 +60,8 @@ class WeightLoader {
     Porter porter(state_.runtime.backend());
     state_.runtime.channel().failing_together([&] {
       for (const Source& source : sources_) {
-        read(source, [&](const Values& values) {
-          state_.tensors.assign(porter, source.param, values, true);
-        });
+        read(source,
+             [&](const Values& values) { state_.held.assign(porter, source.param, values, true); });
       }
     });
     publish_weights(state_, call);
@@ -78,14 +78,13 @@ class WeightLoader {
   /// False if the files have none of the parameter's names.
   bool choose(std::size_t param, const Shape& shape, const std::vector<std::string>& names,
               Misfits& misfits) {
-    bool found_any = false;
+    const WeightFiles::Entry* previous = nullptr;
     const std::string* chosen = nullptr;
     for (const std::string& name : names) {
-      const auto found = files_.tensors().find(name);
-      if (found == files_.tensors().end()) continue;
-      found_any = true;
-      const Source source{param, &found->second};
-      const StoredTensor& tensor = found->second.tensor;
+      const WeightFiles::Entry* found = files_.find(name);
+      if (found == nullptr || std::exchange(previous, found) == found) continue;
+      const Source source{param, found};
+      const StoredTensor& tensor = found->tensor;
       if (!tensor.has_shape(shape)) {
         misfits.add(formatted("'{}' has shape {}, but the model's has {}", name,
                               shortened(Json(tensor.shape).dump()), to_string(shape)));
@@ -99,7 +98,7 @@ class WeightLoader {
         misfits.add(formatted("'{}' and '{}' differ, but the model ties them", *chosen, name));
       }
     }
-    return found_any;
+    return previous != nullptr;
   }
 
   /// Of this rank's values, whatever their type.
@@ -119,7 +118,7 @@ class WeightLoader {
 
   /// Only the elements whose master weight this rank holds.
   void read(const Source& source, const std::function<void(const Values&)>& consume) {
-    const Extent elements = state_.tensors.best_copy(source.param, false).elements;
+    const Extent elements = state_.held.best_copy(source.param, false).elements;
     if (elements.empty()) return;
     const Path& path = files_.files()[source.entry->file];
     if (!open_ || open_->path() != path) open_.emplace(path);

@@ -13,11 +13,12 @@
 #include <vector>
 
 #include "shardopt/detail/checkpoint/checksum.hpp"
+#include "shardopt/detail/checkpoint/file_record.hpp"
 #include "shardopt/detail/checkpoint/safetensors.hpp"
 #include "shardopt/detail/files/json.hpp"
 #include "shardopt/detail/kernels/jobs.hpp"
+#include "shardopt/detail/loss_scaler.hpp"
 #include "shardopt/detail/state_slot.hpp"
-#include "shardopt/precision/loss_scaler.hpp"
 
 namespace shardopt::detail::checkpoint {
 
@@ -101,6 +102,10 @@ inline Json to_json(const SavedParam& param) {
       {"name", param.name},       {"shape", std::vector(param.shape.begin(), param.shape.end())},
       {"aliases", param.aliases}, {"frozen", param.frozen},
       {"steps", param.steps},     {"pieces", pieces}};
+}
+
+inline std::string_view dtype_name(const StateSlot& slot) {
+  return slot.value_bytes == 1 ? "U8" : "F32";
 }
 
 inline SavedParam parse_param(const Field& entry, std::int64_t files) {

@@ -17,10 +17,6 @@
 
 namespace shardopt::detail::checkpoint {
 
-inline std::string_view dtype_name(const StateSlot& slot) {
-  return slot.value_bytes == 1 ? "U8" : "F32";
-}
-
 /// Reads ranges of a checkpoint, however it was sharded. Ranges are first asked for, and then read
 /// file by file and in the order of their bytes, so that each pass reads a chunk once.
 class Reader {

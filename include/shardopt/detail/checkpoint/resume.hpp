@@ -102,10 +102,10 @@ class Restorer {
 
   void want(std::size_t param) {
     const SavedParam& saved = *saved_[param];
-    const Held target = state_.tensors.best_copy(param, false);
+    const Held target = state_.held.best_copy(param, false);
     const bool has_own_ema = is_trained(param) && !saved.frozen && manifest_.has_ema();
     reader_.want_weight(saved, false, target.elements, [=, this](const Values& values) {
-      state_.tensors.assign(porter_, param, values, !has_own_ema);
+      state_.held.assign(porter_, param, values, !has_own_ema);
     });
     if (!is_trained(param) || saved.frozen) return;
     for (std::size_t index = 0; index < state_.arrays.slots().size(); ++index) {

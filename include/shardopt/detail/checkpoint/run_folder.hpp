@@ -66,6 +66,7 @@ inline bool holds_checkpoint(const Path& folder) {
 inline Path find_checkpoint(const Path& dir, std::optional<std::int64_t> wanted) {
   const std::vector<std::int64_t> steps = steps_in(dir);
   if (steps.empty() && !wanted && is_there(dir)) {
+    // Looser than `holds_checkpoint`: one that lacks files is an error, and no empty run.
     const bool is_checkpoint =
         is_there(dir / manifest_name) || step_in((dir / "").parent_path().filename());
     if (is_checkpoint) return dir;

@@ -14,8 +14,9 @@
 #include "shardopt/checkpoint_options.hpp"
 #include "shardopt/detail/checkpoint/collective.hpp"
 #include "shardopt/detail/checkpoint/draft.hpp"
-#include "shardopt/detail/checkpoint/reader.hpp"
+#include "shardopt/detail/checkpoint/safetensors.hpp"
 #include "shardopt/detail/cpu/cpu_backend.hpp"
+#include "shardopt/detail/porter.hpp"
 
 namespace shardopt::detail::checkpoint {
 
@@ -99,7 +100,7 @@ class Shard {
 
   void add_frozen() {
     for_each_piece(true, [&](const std::string& name, std::size_t param, Extent piece) {
-      const Held weight = state_.tensors.weights().held(param);
+      const Held weight = state_.held.weights().held(param);
       add(tensor_name(frozen_slot, name), dtype_name(weight.type), piece.size(),
           weight.address(piece.begin));
     });

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "shardopt/detail/checkpoint/checksum.hpp"
+#include "shardopt/detail/checkpoint/file_record.hpp"
 #include "shardopt/detail/files/file.hpp"
 
 namespace shardopt::detail::checkpoint {

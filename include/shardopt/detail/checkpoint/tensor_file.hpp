@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "shardopt/detail/checkpoint/checksum.hpp"
+#include "shardopt/detail/checkpoint/file_record.hpp"
 #include "shardopt/detail/checkpoint/safetensors.hpp"
 #include "shardopt/detail/extent.hpp"
 #include "shardopt/detail/files/file.hpp"

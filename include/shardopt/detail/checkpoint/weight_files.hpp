@@ -64,6 +64,7 @@ class WeightFiles {
       const TensorFile file(files_.emplace_back(path));
       for (const auto& [name, tensor] : file.header().tensors)
         tensors_.emplace(name, Entry{0, tensor});
+      notes_ = file.header().metadata;
       return;
     }
     const std::string text = read_text(path, max_header_bytes);
@@ -75,6 +76,14 @@ class WeightFiles {
   [[nodiscard]] const std::vector<Path>& files() const { return files_; }
   [[nodiscard]] const std::map<std::string, Entry, std::less<>>& tensors() const {
     return tensors_;
+  }
+
+  /// Null if there is none. A tied weight is stored once, and a note gives each of its other names.
+  [[nodiscard]] const Entry* find(const std::string& name) const {
+    auto found = tensors_.find(name);
+    if (const auto note = notes_.find(name); found == tensors_.end() && note != notes_.end())
+      found = tensors_.find(note->second);
+    return found != tensors_.end() ? &found->second : nullptr;
   }
 
   /// Of the tensors that could be a parameter.
@@ -103,6 +112,7 @@ class WeightFiles {
 
   std::vector<Path> files_;
   std::map<std::string, Entry, std::less<>> tensors_;
+  decltype(Header::metadata) notes_;
 };
 
 }  // namespace shardopt::detail::checkpoint

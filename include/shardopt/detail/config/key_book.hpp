@@ -17,6 +17,9 @@
 
 namespace shardopt::detail::config {
 
+/// What tells such a note from the others.
+inline constexpr std::string_view unknown_key_note = " is not known, and has no effect";
+
 /// Levenshtein's.
 inline std::size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<std::size_t> row(b.size() + 1);
@@ -110,8 +113,8 @@ class KeyBook {
         idle.insert(*found);
       } else {
         require_no_section(entry);
-        notes.push_back(formatted("{} is not known, and has no effect{}", entry.source,
-                                  suggestion(entry.key, known)));
+        notes.push_back(
+            formatted("{}{}{}", entry.source, unknown_key_note, suggestion(entry.key, known)));
       }
     }
     std::string list;

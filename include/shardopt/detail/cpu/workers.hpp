@@ -25,6 +25,9 @@ class Workers {
       stop();
       fail<DeviceError>("cannot start {} threads ({}): lower Options::threads", threads,
                         error.what());
+    } catch (...) {
+      stop();
+      throw;
     }
   }
   Workers(const Workers&) = delete;

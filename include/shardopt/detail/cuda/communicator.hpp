@@ -7,6 +7,7 @@
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <string_view>
 #include <thread>
@@ -48,12 +49,13 @@ inline ncclResult_t state_of(ncclComm_t comm) {
 /// has finished for the length of the timeout. The kernels then end, and the next call throws.
 class Communicator {
  public:
-  /// Takes `comm`, which may still be starting up, and waits for it.
-  Communicator(ncclComm_t comm, int device, Channel& channel)
-      : channel_(channel), device_(device), comm_(comm) {
+  /// Takes the communicator that `start` makes, which may still be starting up, and waits for it.
+  Communicator(const std::function<ncclComm_t()>& start, int device, Channel& channel)
+      : channel_(channel), device_(device) {
     try {
       const OnDevice current(device_);
       for (Event& event : in_flight_) event = make_event();
+      comm_ = start();
       await_state("starting NCCL");
       watchdog_ = std::thread([this] { watch(); });
     } catch (...) {
@@ -205,7 +207,7 @@ class Communicator {
   Channel& channel_;
   int device_;
   std::mutex mutex_;
-  ncclComm_t comm_;
+  ncclComm_t comm_ = nullptr;
   /// A ring with an event after each call that may not have finished.
   std::vector<Event> in_flight_ = std::vector<Event>(1024);
   std::size_t started_ = 0;

@@ -121,9 +121,8 @@ class CudaBackend final : public Backend {
     gpu::reach(index_, peer.index());
   }
 
-  void require_rule(std::string_view rule) override {
-    if (rule != Adam::name && rule != Adam8bit::name)
-      fail("the rule {} has no CUDA kernel. Use CpuOffload to run it on the CPU", rule);
+  void require_foreign_rule(std::string_view name) override {
+    fail("your own rule, named {}, has no CUDA kernel. Use CpuOffload to run it on the CPU", name);
   }
 
   void require_own(const void* pointer, std::string_view what) override {

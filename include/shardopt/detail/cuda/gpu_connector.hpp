@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <exception>
 #include <memory>
@@ -96,11 +95,14 @@ class GpuConnector final : public Connector {
     ncclUniqueId id{};
     if (host_.rank() == 0) check(ncclGetUniqueId(&id), "ncclGetUniqueId");
     host_.channel()->broadcast(call, std::as_writable_bytes(std::span(&id, 1)), 0);
-    ncclConfig_t config = non_blocking_config();
-    ncclComm_t comm = nullptr;
-    check(ncclCommInitRankConfig(&comm, host_.size(), id, host_.rank(), &config),
-          "ncclCommInitRankConfig");
-    nccl_ = std::make_unique<Communicator>(comm, device_.index(), *host_.channel());
+    const auto start = [&] {
+      ncclConfig_t config = non_blocking_config();
+      ncclComm_t comm = nullptr;
+      check(ncclCommInitRankConfig(&comm, host_.size(), id, host_.rank(), &config),
+            "ncclCommInitRankConfig");
+      return comm;
+    };
+    nccl_ = std::make_unique<Communicator>(start, device_.index(), *host_.channel());
   }
 #endif
 

@@ -3,7 +3,6 @@
 #include <nccl.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -15,12 +14,14 @@
 #include <string>
 #include <string_view>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "shardopt/detail/cpu/cores.hpp"
 #include "shardopt/detail/cuda/gpu_connector.hpp"
 #include "shardopt/detail/cuda/nccl_transport.hpp"
 #include "shardopt/detail/formatted.hpp"
+#include "shardopt/detail/transport/failure_text.hpp"
 
 namespace shardopt::detail::gpu {
 
@@ -40,11 +41,11 @@ class NcclChannel final : public Channel, public Connector {
     done_ = make_event();
     on_host_ = allocate(Space::host, capacity());
     on_device_ = allocate(Space::device, capacity());
-    nccl_.emplace(split(borrowed), device_.index(), *this);
+    nccl_.emplace([&] { return split(borrowed); }, device_.index(), *this);
   }
 
   ~NcclChannel() override {
-    if (std::uncaught_exceptions() > exceptions_ || failure_) return;
+    if (std::uncaught_exceptions() > exceptions_ || failed_) return;
     try {
       barrier(Call::departure());
       nccl_->finalize();
@@ -58,11 +59,11 @@ class NcclChannel final : public Channel, public Connector {
   std::uint64_t agreed() override { return agreed_; }
   void wake() override {}
 
-  void fail(const std::string& message) override {
-    if (!failure_) failure_ = message;
+  void fail(std::string_view message) override {
+    if (!std::exchange(failed_, true)) failure_.set(message);
     if (nccl_) nccl_->relay_failure();
   }
-  [[nodiscard]] bool failed() override { return failure_.has_value(); }
+  [[nodiscard]] bool failed() override { return failed_; }
 
   void barrier(const Call& call) override {
     throw_if_failed();
@@ -184,14 +185,15 @@ class NcclChannel final : public Channel, public Connector {
   std::string describe_laggards() override {
     return "NCCL. Another rank has stopped, failed or made a different call";
   }
-  std::string report_failure() override { return failure_.value_or(""); }
+  std::string report_failure() override { return failure_.get(); }
 
   Device device_;
   int gpus_ = 1;
   int exceptions_ = std::uncaught_exceptions();
   std::size_t digest_ = 0;
   std::uint64_t agreed_ = 0;
-  std::optional<std::string> failure_;
+  bool failed_ = false;
+  FailureText failure_;
   std::vector<Record> records_;
   OwnedStream stream_;
   Event done_;

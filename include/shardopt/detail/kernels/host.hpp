@@ -1,6 +1,6 @@
 #pragma once
 
-// Chooses the CPU kernels. The CMake target defines SHARDOPT_TUNED_KERNELS and links them.
+// Chooses the CPU kernels. The tuned ones are in the compiled library.
 
 #include "shardopt/detail/kernels/jobs.hpp"
 #include "shardopt/detail/kernels/portable.hpp"
@@ -8,7 +8,7 @@
 
 namespace shardopt::detail {
 
-#ifdef SHARDOPT_TUNED_KERNELS
+#ifdef SHARDOPT_COMPILED
 namespace host_kernels = tuned;
 #else
 namespace host_kernels = portable;

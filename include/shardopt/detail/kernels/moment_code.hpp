@@ -9,17 +9,9 @@
 #include <cstdint>
 
 #include "shardopt/detail/portability.hpp"
+#include "shardopt/rule/coding.hpp"
 
-namespace shardopt {
-
-enum class Coding : std::uint8_t {
-  /// For values of both signs: 128 + 127 * sqrt(share). The least share above 0 is 6e-5.
-  signed_root,
-  /// For squares: 255 * share^(1/4). Never below 2.4e-10 of the peak, as a rule may divide by it.
-  fourth_root,
-};
-
-namespace detail {
+namespace shardopt::detail {
 
 /// Kernels see a byte as the float 2^23 + byte, whose low bits it is. Adding 2^23 so rounds to the
 /// nearest byte, with the same result on every device.
@@ -61,5 +53,4 @@ SHARDOPT_KERNEL_INLINE Number decode(Coding coding, const Number& code, const Nu
   return square * square * peak;
 }
 
-}  // namespace detail
-}  // namespace shardopt
+}  // namespace shardopt::detail

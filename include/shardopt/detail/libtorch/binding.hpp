@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "shardopt/detail/gradient_ledger.hpp"
 #include "shardopt/detail/libtorch/buffers.hpp"
 #include "shardopt/detail/libtorch/lender.hpp"
 #include "shardopt/detail/libtorch/module_tree.hpp"
@@ -18,6 +19,7 @@
 #include "shardopt/detail/libtorch/tape.hpp"
 #include "shardopt/detail/libtorch/unit.hpp"
 #include "shardopt/detail/transport/together.hpp"
+#include "shardopt/detail/whole_tensors.hpp"
 
 namespace shardopt::detail::libtorch {
 
@@ -70,7 +72,7 @@ class Binding {
 
   /// What ran before the last step or discard cannot go backward.
   [[nodiscard]] Tape& tape() {
-    const std::int64_t round = lender_->state().desk.round();
+    const std::int64_t round = lender_->state().ledger.round();
     if (std::exchange(round_of_tape_, round) != round) tape_.clear();
     return tape_;
   }

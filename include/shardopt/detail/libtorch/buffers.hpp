@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "shardopt/detail/attachment.hpp"
+#include "shardopt/detail/files/text.hpp"
 #include "shardopt/detail/formatted.hpp"
 #include "shardopt/detail/libtorch/tensors.hpp"
 #include "shardopt/detail/require.hpp"
@@ -96,7 +97,7 @@ class Buffers final : public Attachment {
 
   static std::string quoted_line(std::string_view text, std::size_t start) {
     const std::string_view line = text.substr(start, text.find('\n', start) - start);
-    return line.empty() ? "no more" : formatted("'{}'", line.substr(0, 200));
+    return line.empty() ? "no more" : formatted("'{}'", shortened(line, 200));
   }
 
   const torch::nn::Module& module_;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "shardopt/detail/named_state.hpp"
+#include "shardopt/detail/runtime.hpp"
 #include "shardopt/lease.hpp"
 #include "shardopt/model.hpp"
 

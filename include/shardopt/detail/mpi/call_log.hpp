@@ -28,7 +28,7 @@ class CallLog {
   }
   CallLog(const CallLog&) = delete;
   CallLog& operator=(const CallLog&) = delete;
-  ~CallLog() = default;
+  ~CallLog() { close(); }
 
   [[nodiscard]] std::uint64_t agreed() const { return agreed_; }
   [[nodiscard]] const Call& last_agreed() const { return last_agreed_; }
@@ -58,6 +58,7 @@ class CallLog {
 
   /// MPI keeps both for as long as a comparison still uses them.
   void close() {
+    if (op_ == MPI_OP_NULL) return;
     MPI_Op_free(&op_);
     MPI_Type_free(&type_);
   }

@@ -3,8 +3,9 @@
 #include <mpi.h>
 
 #include <array>
+#include <cstddef>
 #include <memory>
-#include <mutex>
+#include <new>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -48,10 +49,9 @@ inline bool all_complete(std::vector<MPI_Request>& requests) {
 /// Keeps `owner` until the process ends. A collective or a send that another rank never joined
 /// cannot be taken back, and MPI may still use its buffers.
 inline void abandon(std::shared_ptr<void> owner) {
-  static std::mutex mutex;
-  static auto& abandoned = *new std::vector<std::shared_ptr<void>>();
-  const std::lock_guard lock(mutex);
-  abandoned.push_back(std::move(owner));
+  // Never destroyed. It takes no heap, whose lack may be why the group failed.
+  alignas(std::shared_ptr<void>) std::array<std::byte, sizeof owner> room;
+  new (room.data()) std::shared_ptr<void>(std::move(owner));
 }
 
 }  // namespace shardopt::detail::mpi

@@ -10,6 +10,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -18,6 +19,7 @@
 #include "shardopt/detail/mpi/noticeboard.hpp"
 #include "shardopt/detail/mpi/roll_call.hpp"
 #include "shardopt/detail/transport/channel.hpp"
+#include "shardopt/detail/transport/failure_text.hpp"
 
 namespace shardopt::detail::mpi {
 
@@ -70,17 +72,15 @@ class MpiChannel final : public Channel {
     });
   }
 
-  /// Never throws, since destructors call it.
-  void fail(const std::string& message) override {
+  void fail(std::string_view message) override {
     if (has_failed()) return;
     take_failure(message, finished());
     Notice notice{.kind = Notice::Kind::failure, .calls = finished()};
-    failure_.copy(notice.text.data(), notice.text.size() - 1);
+    failure_.get().copy(notice.text.data(), notice.text.size() - 1);
     try {
       notices_.send_to_all(notice);
       poll_briefly([&] { return notices_.all_sent(); });
-    } catch (const GroupError& error) {
-      failure_ += formatted(". The other ranks could not be told: {}", error.what());
+    } catch (...) {  // NOLINT(bugprone-empty-catch): ranks that cannot be told will time out
     }
   }
 
@@ -113,8 +113,8 @@ class MpiChannel final : public Channel {
   /// only after that call, which so succeeds on all ranks.
   [[nodiscard]] bool has_failed() const { return finished() >= fails_after_; }
 
-  void take_failure(const std::string& message, std::uint64_t after) {
-    if (fails_after_ == never) failure_ = message;
+  void take_failure(std::string_view message, std::uint64_t after) {
+    if (fails_after_ == never) failure_.set(message);
     fails_after_ = std::min(fails_after_, after);
   }
 
@@ -179,7 +179,7 @@ class MpiChannel final : public Channel {
     return roll_call_->describe(log_.last_agreed());
   }
 
-  std::string report_failure() override { return failure_; }
+  std::string report_failure() override { return failure_.get(); }
 
   MPI_Comm comm_;
   CallLog log_;
@@ -189,7 +189,7 @@ class MpiChannel final : public Channel {
   MPI_Request collective_ = MPI_REQUEST_NULL;
   /// While a call's data is on its way, the number of calls before it.
   std::uint64_t before_data_ = never;
-  std::string failure_;
+  FailureText failure_;
   std::uint64_t fails_after_ = never;
   int cores_ = 1;
   bool may_spin_ = false;

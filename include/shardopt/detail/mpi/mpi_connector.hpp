@@ -2,15 +2,12 @@
 
 #include <mpi.h>
 
-#include <algorithm>
 #include <cstddef>
 #include <exception>
 #include <list>
 #include <memory>
 #include <new>
 #include <optional>
-#include <span>
-#include <string>
 #include <utility>
 #include <vector>
 
@@ -26,15 +23,17 @@ namespace shardopt::detail::mpi {
 /// its buffers. So they stay here until all ranks next meet, to build an optimizer or to leave.
 ///
 /// MPI has no non-blocking form of the calls that make and free windows. They follow a barrier,
-/// which leaves only an instant in which a process could stop unnoticed.
+/// with no allocation in between, which leaves only an instant in which a process could stop
+/// unnoticed.
 class MpiConnector final : public Connector {
  public:
   /// Collective. `ranks_per_window` 0 is all of a machine.
   MpiConnector(std::shared_ptr<MpiChannel> channel, int ranks_per_window)
       : channel_(std::move(channel)) {
     try {
+      std::vector<int> room(static_cast<std::size_t>(channel_->size()));
       channel_->barrier(Call("mpi::Group", formatted("ranks_per_window {}", ranks_per_window)));
-      near_.emplace(channel_->comm(), ranks_per_window);
+      near_.emplace(channel_->comm(), ranks_per_window, std::move(room));
       channel_->share_cores(usable_cores(), near_->core_sharers);
       // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF.
       check(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &key_, nullptr),
@@ -50,8 +49,10 @@ class MpiConnector final : public Connector {
   ~MpiConnector() override {
     if (finalized_) return;
     if (std::uncaught_exceptions() > exceptions_) {
-      channel_->fail(formatted("rank {} {} and then threw an exception", channel_->rank(),
-                               channel_->last_call().describe()));
+      channel_->fail_with([&] {
+        return formatted("rank {} {} and then threw an exception", channel_->rank(),
+                         channel_->last_call().describe());
+      });
     }
     MPI_Comm_delete_attr(MPI_COMM_SELF, key_);  // Calls on_finalize.
     MPI_Comm_free_keyval(&key_);
@@ -75,6 +76,7 @@ class MpiConnector final : public Connector {
                                     ? share(call, link, needs.shared_bytes)
                                     : keep(call, link, backend, needs.shared_bytes);
     channel_->failing_together([&] {
+      channel_->barrier(call);
       check(MPI_Comm_dup(channel_->comm(), &link.comm), "MPI_Comm_dup");
       link.transport =
           std::make_shared<MpiTransport>(*channel_, backend, link.comm, std::move(near), needs);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <utility>
 #include <vector>
 
 #include "shardopt/detail/cpu/cores.hpp"
@@ -13,8 +14,10 @@ namespace shardopt::detail::mpi {
 
 /// The ranks of this machine, and those of them that share windows with this one.
 struct Neighbourhood {
-  /// Collective, and blocking. `ranks_per_window` 0 is all of the machine.
-  Neighbourhood(MPI_Comm group, int ranks_per_window) {
+  /// Collective, and blocking. `ranks_per_window` 0 is all of the machine. `room` has an int for
+  /// each rank of the group, so that no allocation can fail while the others wait.
+  Neighbourhood(MPI_Comm group, int ranks_per_window, std::vector<int> room)
+      : ranks(std::move(room)) {
     const int rank = rank_in(group);
     MPI_Comm machine = MPI_COMM_NULL;
     check(MPI_Comm_split_type(group, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &machine),
@@ -22,12 +25,13 @@ struct Neighbourhood {
     local_rank = rank_in(machine);
     local_size = ranks_in(machine);
     const int core = first_usable_core();
-    core_sharers = static_cast<int>(std::ranges::count(from_each(machine, core), core));
+    gather(machine, core);
+    core_sharers = static_cast<int>(std::ranges::count(ranks, core));
     check(MPI_Comm_split(machine, ranks_per_window > 0 ? local_rank / ranks_per_window : 0, rank,
                          &comm),
           "MPI_Comm_split");
     check(MPI_Comm_free(&machine), "MPI_Comm_free");
-    ranks = from_each(comm, rank);
+    gather(comm, rank);
   }
 
   int local_rank = 0;
@@ -39,10 +43,9 @@ struct Neighbourhood {
   std::vector<int> ranks;
 
  private:
-  static std::vector<int> from_each(MPI_Comm of, int value) {
-    std::vector<int> all(static_cast<std::size_t>(ranks_in(of)));
-    check(MPI_Allgather(&value, 1, MPI_INT, all.data(), 1, MPI_INT, of), "MPI_Allgather");
-    return all;
+  void gather(MPI_Comm of, int value) {
+    ranks.resize(static_cast<std::size_t>(ranks_in(of)));
+    check(MPI_Allgather(&value, 1, MPI_INT, ranks.data(), 1, MPI_INT, of), "MPI_Allgather");
   }
 };
 

@@ -33,7 +33,7 @@ class Noticeboard {
   }
   Noticeboard(const Noticeboard&) = delete;
   Noticeboard& operator=(const Noticeboard&) = delete;
-  ~Noticeboard() = default;
+  ~Noticeboard() { close(); }
 
   std::optional<Notice> receive() {
     if (listening_ == MPI_REQUEST_NULL || !is_complete(listening_)) return std::nullopt;

@@ -1,11 +1,15 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
+#include <new>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "shardopt/detail/formatted.hpp"
@@ -68,8 +72,9 @@ class Channel {
                           std::span<std::byte> all) = 0;
   virtual void broadcast(const Call& call, std::span<std::byte> bytes, int root) = 0;
 
-  /// Makes every rank's current or next call throw GroupError. The first message stays.
-  virtual void fail(const std::string& message) = 0;
+  /// Makes every rank's current or next call throw GroupError. The first message stays. It never
+  /// throws, since destructors call it.
+  virtual void fail(std::string_view message) = 0;
   [[nodiscard]] virtual bool failed() = 0;
   void throw_if_failed() {
     if (failed()) throw GroupError(report_failure());
@@ -94,9 +99,23 @@ class Channel {
     }
   }
 
+  /// As `fail(explain())`, even if there is no memory left to explain in.
+  template <class Explain>
+  void fail_with(const Explain& explain) {
+    try {
+      fail(explain());
+    } catch (const std::bad_alloc&) {
+      std::array<char, 48> text{};
+      std::snprintf(text.data(), text.size(), "rank %d ran out of heap memory", rank_);
+      fail(text.data());
+    }
+  }
+
   void fail_with_current_exception() {
-    fail(formatted("rank {} {} and then threw: {}", rank_, last_call_.describe(),
-                   current_exception_text()));
+    fail_with([&] {
+      return formatted("rank {} {} and then threw: {}", rank_, last_call_.describe(),
+                       current_exception_text());
+    });
   }
 
   /// Runs work that no rank may leave half done. If it throws, the group fails, so that a caller
@@ -108,6 +127,18 @@ class Channel {
     } catch (...) {
       fail_with_current_exception();
       throw;
+    }
+  }
+
+  /// Runs a user's call that is made of several collectives, and throws its own errors on all ranks
+  /// alike. Only the heap can fail one rank between any two of them, and that fails the group.
+  template <class Work>
+  decltype(auto) guarding_heap(const Work& work) {
+    try {
+      return work();
+    } catch (const std::bad_alloc&) {
+      fail_with_current_exception();
+      detail::fail<MemoryError>("rank {} ran out of heap memory, and the group has failed", rank_);
     }
   }
 

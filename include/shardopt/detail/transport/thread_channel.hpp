@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -49,7 +50,7 @@ class ThreadChannel final : public Channel, public Connector {
   [[nodiscard]] int cores() const override { return std::max(1, usable_cores() / size()); }
 
   std::uint64_t agreed() override { return hub_.agreed(); }
-  void fail(const std::string& message) override { hub_.fail(message); }
+  void fail(std::string_view message) override { hub_.fail(message); }
   [[nodiscard]] bool failed() override { return hub_.failed(); }
   void wake() override { hub_.wake(); }
 

@@ -7,12 +7,14 @@
 #include <cstdint>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <vector>
 
 #include "shardopt/detail/cpu/cores.hpp"
 #include "shardopt/detail/formatted.hpp"
 #include "shardopt/detail/transport/call.hpp"
+#include "shardopt/detail/transport/failure_text.hpp"
 
 namespace shardopt::detail {
 
@@ -40,7 +42,7 @@ class ThreadHub {
     position.last_call = call;
     if (entry.ranks == 0) entry = {call, rank, 0};
     if (entry.call != call) {
-      failure_ = describe_mismatch(entry.first_rank, entry.call, rank, call);
+      failure_.set(describe_mismatch(entry.first_rank, entry.call, rank, call));
       failed_ = true;
     } else if (++entry.ranks == size_) {
       entry.ranks = 0;
@@ -52,10 +54,10 @@ class ThreadHub {
     wake();
   }
 
-  void fail(const std::string& message) {
+  void fail(std::string_view message) {
     {
       const std::lock_guard lock(mutex_);
-      if (!failed_) failure_ = message;
+      if (!failed_) failure_.set(message);
       failed_ = true;
     }
     wake();
@@ -65,7 +67,7 @@ class ThreadHub {
   std::string report_failure() {
     const std::lock_guard lock(mutex_);
     reported_ = true;
-    return failure_;
+    return failure_.get();
   }
 
   [[nodiscard]] bool has_unreported_failure() {
@@ -128,7 +130,7 @@ class ThreadHub {
   /// One more than the capacity, so that a departure never has to wait for room.
   std::vector<Entry> log_ = std::vector<Entry>(log_capacity + 1);
   std::vector<Position> ranks_;
-  std::string failure_;
+  FailureText failure_;
   bool reported_ = false;
   std::atomic<bool> failed_{false};
   std::atomic<std::uint64_t> agreed_{0};

@@ -9,7 +9,7 @@
 #include "shardopt/detail/buffer_pool.hpp"
 #include "shardopt/detail/lease_order.hpp"
 #include "shardopt/detail/runtime.hpp"
-#include "shardopt/stage/parts.hpp"
+#include "shardopt/detail/stage/parts.hpp"
 
 namespace shardopt::detail {
 

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "shardopt/detail/runtime.hpp"
+#include "shardopt/detail/stage/parts.hpp"
 #include "shardopt/detail/state_arrays.hpp"
-#include "shardopt/stage/parts.hpp"
 
 namespace shardopt::detail {
 
@@ -22,8 +22,9 @@ class ResidentState : public GradientSink {
 
   ResidentState(const Plan& plan, Runtime& runtime)
       : runtime_(runtime), arrays_(plan.arrays, runtime), updated_(runtime.backend().make_event()) {
-    if (plan.space == Space::device)
-      runtime.backend().require_rule(runtime.blueprint().policies.rule);
+    const PolicyFacts& policies = runtime.blueprint().policies;
+    if (plan.space == Space::device && policies.foreign_rule)
+      runtime.backend().require_foreign_rule(policies.rule);
   }
   ResidentState(const ResidentState&) = delete;
   ResidentState& operator=(const ResidentState&) = delete;

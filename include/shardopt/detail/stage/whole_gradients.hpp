@@ -9,8 +9,8 @@
 #include "shardopt/detail/buffer_pool.hpp"
 #include "shardopt/detail/require.hpp"
 #include "shardopt/detail/runtime.hpp"
+#include "shardopt/detail/stage/parts.hpp"
 #include "shardopt/detail/transport/exchange.hpp"
-#include "shardopt/stage/parts.hpp"
 
 namespace shardopt::detail {
 
@@ -55,8 +55,7 @@ class WholeGradients {
 
   void require_room(std::size_t unit) const {
     if (phases_[unit] == Phase::sent) {
-      fail("backward({}): an earlier lease in this step was marked last",
-           runtime_.model().name(runtime_.model().units()[unit]));
+      fail("backward({}): an earlier lease in this step was marked last", runtime_.unit_name(unit));
     }
     if (needs_buffer(unit)) pool_.require_room(unit);
   }

@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "shardopt/detail/cpu/cpu_backend.hpp"
+#include "shardopt/detail/offload/resident_state.hpp"
 #include "shardopt/detail/runtime.hpp"
-#include "shardopt/offload/resident_state.hpp"
 
 namespace shardopt::detail {
 

@@ -6,7 +6,7 @@
 #include "shardopt/detail/blueprint.hpp"
 #include "shardopt/detail/buffer_pool.hpp"
 #include "shardopt/detail/runtime.hpp"
-#include "shardopt/stage/parts.hpp"
+#include "shardopt/detail/stage/parts.hpp"
 
 namespace shardopt::detail {
 

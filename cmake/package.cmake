@@ -1,0 +1,21 @@
+# What `cpack` makes: a .tar.gz and, on Debian, a .deb.
+set(CPACK_PACKAGE_CONTACT "The shardopt developers")
+set(CPACK_PACKAGE_VENDOR "")
+set(CPACK_PACKAGE_DESCRIPTION
+  "Headers, static libraries, CMake and pkg-config files, and the shardopt command.")
+set(CPACK_PACKAGE_FILE_NAME shardopt-${PROJECT_VERSION}-${CMAKE_SYSTEM_NAME}-${CMAKE_SYSTEM_PROCESSOR})
+set(CPACK_GENERATOR TGZ)
+set(CPACK_STRIP_FILES ON)
+
+find_program(SHARDOPT_SHLIBDEPS dpkg-shlibdeps)
+mark_as_advanced(SHARDOPT_SHLIBDEPS)
+if(SHARDOPT_SHLIBDEPS)
+  list(APPEND CPACK_GENERATOR DEB)
+endif()
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION libdevel)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_DEBIAN_PACKAGE_DEPENDS "libfmt-dev, libhwy-dev")
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "nlohmann-json3-dev, libxxhash-dev, libyaml-cpp-dev")
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libeigen3-dev, libopenmpi-dev")
+include(CPack)

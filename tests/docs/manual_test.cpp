@@ -1,0 +1,131 @@
+// The docs' blocks that run on threads, with what they leave to the reader.
+
+#include <cstdio>
+#include <shardopt/checkpoint.hpp>
+#include <shardopt/config.hpp>
+#include <shardopt/shardopt.hpp>
+
+#include "support/checkpoints.hpp"
+
+namespace test {
+namespace {
+
+class InScratchFolder {
+ public:
+  InScratchFolder() { fs::current_path(folder_); }
+  InScratchFolder(const InScratchFolder&) = delete;
+  InScratchFolder& operator=(const InScratchFolder&) = delete;
+  ~InScratchFolder() {
+    std::error_code ignored;
+    fs::current_path(before_, ignored);
+  }
+
+ private:
+  fs::path before_ = fs::current_path();
+  ScratchFolder folder_;
+};
+
+float initial_value(std::int64_t index) { return static_cast<float>(index % 7); }
+
+void my_forward(const so::bfloat16* weight, const so::bfloat16* bias) {
+  CHECK(static_cast<float>(*weight) + static_cast<float>(*bias) == 2);
+}
+
+void my_backward(const so::bfloat16* weight, so::bfloat16* weight_grad, so::bfloat16* bias_grad) {
+  *weight_grad = so::bfloat16(3 * static_cast<float>(*weight));
+  *bias_grad = so::bfloat16(4);
+}
+
+TEST_CASE("the guide's trainer takes a step") {
+  so::Model model;
+  so::UnitId block = model.add_unit("block0");
+  so::ParamId w = model.add_param(block, "fc.weight", {3072, 768});
+  so::ParamId b = model.add_param(block, "fc.bias", {3072}, {.weight_decay = 0.0});
+  so::ParamId e =
+      model.add_param(model.add_unit("encoder"), "embed", {49408, 768}, {.frozen = true});
+
+  so::run_ranks(4, [&](so::Group& group) {
+    so::Options options;
+    options.adam = {.lr = 1e-4, .weight_decay = 0.01};
+    options.max_grad_norm = 1.0;
+    so::Optimizer<so::Stage3, so::Bf16> opt(group, model, options);
+  });
+
+  const so::Options options;
+  so::MemoryPlan plan = so::Optimizer<so::Stage3, so::Bf16>::plan(model, options, 4);
+  std::puts(to_string(plan).c_str());
+  CHECK(plan.device.master == (3072 * 768) + 3072);
+
+  const Values ones(std::size_t{3072} * 768, 1);
+  const float* data = ones.data();
+  so::Group group = so::single_rank_group();
+  so::Optimizer<so::Stage3, so::Bf16> opt(group, model, options);
+  opt.set_weight(b, so::TensorView<const float>(data, {3072}));
+
+  opt.set_weight(w, so::TensorView<const float>(data, {3072, 768}));
+  opt.initialize(e, [&](std::int64_t first, std::span<float> values) {
+    for (float& value : values) value = initial_value(first++);
+  });
+
+  {
+    auto f = opt.forward(block);
+    my_forward(f.weight(w).data(), f.weight(b).data());
+  }
+  {
+    auto g = opt.backward(block);
+    my_backward(g.weight(w).data(), g.grad(w).data(), g.grad(b).data());
+  }
+  so::StepResult result = opt.step();
+  CHECK(result.grad_norm == 5);
+}
+
+TEST_CASE("a run starts from pretrained weights, and the next from its checkpoint") {
+  struct Loader {
+    void seek(const std::string& to) { at = to; }
+    [[nodiscard]] std::string position() const { return at + "+"; }
+    std::string at;
+  } loader;
+  const InScratchFolder here;
+  so::Model model;
+  model.add_param(model.add_unit("unit"), "scalar", {});
+  fs::create_directory("distilgpt2");
+  write_safetensors("distilgpt2/model.safetensors", {{"scalar", raw_tensor({7}, {})}});
+  so::Group group = so::single_rank_group();
+  for (int run = 0; run < 2; ++run) {
+    so::Optimizer<so::Stage1> opt(group, model);
+    if (auto resumed = so::resume(opt, "run")) {
+      loader.seek(resumed->state[0]);
+    } else {
+      so::load_weights(opt, "distilgpt2/model.safetensors");
+    }
+    so::save(opt, "run", {.state = loader.position(), .keep = 3});
+    so::export_weights(opt, "tuned/model.safetensors");
+  }
+  CHECK(loader.at == "+");
+  CHECK(read_safetensors("tuned/model.safetensors").at("scalar") == raw_tensor({7}, {}));
+}
+
+TEST_CASE("policies come from a flag, or from a config") {
+  const InScratchFolder here;
+  write_file("ds_config.json", R"({"bf16": {"enabled": true}, "zero_optimization": {"stage": 2}})");
+  const so::Model model = TwoUnits().model;
+  const so::Options options{.accumulation_steps = 4};
+  const int stage = 2;
+  so::Group group = so::single_rank_group();
+  int calls = 0;
+  const auto train = [&](auto& chosen) {
+    CHECK(chosen.memory() == plan({stage, so::DType::bf16}, model, options, 1));
+    ++calls;
+  };
+  {
+    so::DynamicOptimizer<so::Bf16> opt(group, model, options, stage, so::OffloadKind::none);
+    train(opt);
+  }
+  so::Config config = so::read_config("ds_config.json", {.accumulation_steps = 4},
+                                      {.lr = 1e-4, .total_steps = 5000});
+  so::dispatch(config, group, model, [&](auto& opt) { train(opt); });
+  CHECK(calls == 2);
+}
+
+}  // namespace
+}  // namespace test

@@ -1,0 +1,136 @@
+#!/usr/bin/env bash
+# Usage: consume.sh BUILD_FOLDER tarball|deb|fetch|subdirectory|bare
+# A project outside the checkout gets shardopt in that way, and trains the quickstart.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/../.." && pwd)
+build=$(cd "$1" && pwd)
+way=$2
+work=$(mktemp -d)
+exec 3>&1 >"$work/log" 2>&1
+trap '(($? == 0)) || { set +x; cat "$work/log"; echo "packaging: $way FAILED"; } >&3; rm -rf "$work"' EXIT
+cd "$work"
+cp -r "$root/tests/packaging/consumer" "$root/examples/quickstart/quickstart.cpp" .
+cp quickstart.cpp consumer
+set -x
+
+warnings=(-Wall -Wextra -Wpedantic -Werror)
+read -ra eigen < <(pkg-config --cflags eigen3 | sed 's/-I/-isystem/g')
+export CUDAARCHS=90-virtual OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
+  OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo
+
+has() { grep -qx "$1" "$build/components.txt"; }
+configure() { cmake -S consumer -B out -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON "$@"; }
+learns() { "$1" | awk '{ print } NR == 1 { first = $NF } END { exit !(NR == 6 && $NF < first / 20) }'; }
+on_simulator() { LD_LIBRARY_PATH=$build/gpusim "$@"; }
+
+# fails_with TEXT COMMAND...
+fails_with() {
+  if "${@:2}" >refusal 2>&1; then return 1; fi
+  tr -s ' \n' ' ' <refusal | grep -F "$1"
+}
+
+# hidden PACKAGE...: the flags with which CMake finds none of them.
+hidden() { printf -- '-DCMAKE_DISABLE_FIND_PACKAGE_%s=ON\n' "$@"; }
+
+check_subproject() {
+  [[ $(ctest --test-dir out -N) == *"Total Tests: 0"* ]]
+  grep -x 'CMAKE_BUILD_TYPE:STRING=' out/CMakeCache.txt
+  grep -E '"command": "[^ ]+ +-o CMakeFiles/bystander' out/compile_commands.json
+  [[ -z $(find out -name shardopt -type f) ]]
+}
+
+# With g++, and every component that the build has.
+tarball() {
+  cpack --config "$build/CPackConfig.cmake" -G TGZ -B made
+  mkdir prefix
+  tar -xf made/shardopt-*.tar.gz -C prefix --strip-components=1
+  rm -r made
+  [[ $(prefix/bin/shardopt --version) == "$(PKG_CONFIG_PATH=prefix/lib/pkgconfig pkg-config --modversion shardopt)" ]]
+  configure -DCMAKE_PREFIX_PATH="$work/prefix" -DCOMPONENTS="$(paste -sd ';' "$build/components.txt")" \
+    -DLibTorch_ROOT="${LIBTORCH:-}"
+  cmake --build out -j 1
+  learns out/quickstart
+  out/use_checkpoint
+  out/use_config
+  ! has mpi || mpirun --oversubscribe -np 2 out/use_mpi
+  ! has nccl || on_simulator out/use_cuda
+  ! has libtorch || out/use_libtorch
+
+  export PKG_CONFIG_PATH=$work/prefix/lib/pkgconfig
+  read -ra flags < <(pkg-config --cflags --libs shardopt)
+  g++ -std=c++20 "${warnings[@]}" "${eigen[@]}" quickstart.cpp "${flags[@]}" -o from_pc
+  learns ./from_pc
+  has nccl || return 0
+  read -ra flags < <(pkg-config --cflags --libs shardopt-cuda)
+  nvcc -std=c++20 -x cu -cudart shared consumer/use_cuda.cpp "${flags[@]}" -o from_nvcc
+  on_simulator ./from_nvcc
+}
+
+# With clang, on a machine that has neither MPI nor CUDA.
+deb() {
+  cpack --config "$build/CPackConfig.cmake" -G DEB -B made
+  dpkg-deb --field made/shardopt_*.deb Depends | grep 'libfmt-dev, libhwy-dev, .*libc6'
+  dpkg-deb --extract made/shardopt_*.deb unpacked
+  rm -r made
+  mapfile -t flags < <(hidden MPI CUDAToolkit LibTorch)
+  CXX=clang++-19 configure -DCMAKE_PREFIX_PATH="$work/unpacked/usr" "${flags[@]}"
+  cmake --build out
+  learns out/quickstart
+  fails_with "built without the component 'absent'" configure -DCOMPONENTS=absent
+  ! has mpi || fails_with "shardopt::mpi needs MPI::MPI_CXX, which was not found" configure -DCOMPONENTS=mpi
+  ! has cuda || fails_with "shardopt::cuda needs" configure -DCOMPONENTS=cuda
+}
+
+# With clang, and no package but the core's and Eigen. What it then installs lacks the rest.
+fetch() {
+  mkdir repository
+  git -C "$root" ls-files -z --cached --others --exclude-standard |
+    tar -C "$root" --null -T - -c | tar -x -C repository
+  git -C repository init -q -b main
+  git -C repository add .
+  git -C repository -c user.name=test -c user.email=test@localhost commit -qm "The working tree"
+  mapfile -t flags < <(hidden MPI CUDAToolkit LibTorch doctest benchmark CLI11 nlohmann_json yaml-cpp)
+  CXX=clang++-19 configure -DGIT_URL="file://$work/repository" -DSHARDOPT_INSTALL=ON "${flags[@]}"
+  cmake --build out -j 1
+  learns out/quickstart
+  check_subproject
+  cmake --install out --prefix prefix
+  fails_with "SHARDOPT_NCCL needs CUDA" configure -DSHARDOPT_NCCL=ON
+  fails_with "SHARDOPT_CUDA needs nvcc" configure -DSHARDOPT_CUDA=ON
+  fails_with "MPI" configure -DSHARDOPT_NCCL=OFF -DSHARDOPT_CUDA=OFF -DSHARDOPT_MPI=ON
+  rm -r out
+  for component in mpi cuda nccl; do
+    fails_with "built without the component '$component'. It has: shardopt, eigen" \
+      configure -DCMAKE_PREFIX_PATH="$work/prefix" -DCOMPONENTS=$component
+  done
+}
+
+# With g++, MPI, and CUDA without NCCL.
+subdirectory() {
+  configure -DSOURCE_FOLDER="$root" -DSHARDOPT_NCCL=OFF
+  cmake --build out -j 1
+  learns out/quickstart
+  check_subproject
+  [[ -z $(find out -name 'libshardopt_cuda.a') ]]
+  configure -DCOMPONENTS="$(grep -xE 'cuda|mpi' "$build/components.txt" | paste -sd ';')"
+  cmake --build out -j 1
+  ! has mpi || mpirun --oversubscribe -np 2 out/use_mpi
+  ! has cuda || fails_with "need NCCL, and shardopt was built without it" on_simulator out/use_cuda
+}
+
+bare() {
+  for compiler in g++ clang++-19; do
+    $compiler -std=c++20 -O2 "${warnings[@]}" -I "$root/include" "${eigen[@]}" quickstart.cpp -lfmt
+    learns ./a.out
+  done
+}
+
+case $way in
+  tarball) tarball ;;
+  deb) deb ;;
+  fetch) fetch ;;
+  subdirectory) subdirectory ;;
+  bare) bare ;;
+  *) false ;;
+esac
+echo "packaging: $way passed" >&3
