@@ -11,6 +11,9 @@ target_include_directories(shardopt_shardopt
   PRIVATE ${PROJECT_SOURCE_DIR}/kernels/cpu)
 target_link_libraries(shardopt_shardopt PUBLIC fmt::fmt Threads::Threads PRIVATE hwy::hwy)
 
+# With its own copy of fmt, the library links into a trainer that has another version.
+target_compile_definitions(shardopt_shardopt PRIVATE FMT_HEADER_ONLY=1)
+
 # These come after a parent project's flags, and undo those that would change the bits.
 target_compile_options(shardopt_shardopt PRIVATE -fno-fast-math -ffp-contract=off)
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -O3)

@@ -2,8 +2,9 @@
 
 #include "shardopt/detail/core.hpp"
 
-#include "shardopt/detail/transport/thread_groups.hpp"
 #include "shardopt/run_ranks.hpp"
+// After the declarations that it defines.
+#include "shardopt/detail/transport/thread_groups.hpp"
 
 namespace shardopt::detail {
 

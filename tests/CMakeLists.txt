@@ -85,8 +85,13 @@ add_subdirectory(packaging)
 
 shardopt_add_program(print_bits SOURCES flags/print_bits.cpp LIBRARIES shardopt::shardopt)
 target_compile_options(print_bits PRIVATE -O0)
+# The linker mixes this one's inline functions with the library's.
+shardopt_add_program(print_bits_reckless SOURCES flags/print_bits.cpp LIBRARIES shardopt::shardopt)
+target_compile_options(print_bits_reckless PRIVATE -ffast-math -march=native -ffp-contract=fast)
+target_link_options(print_bits_reckless PRIVATE -ffast-math)
 add_test(NAME flags.same_bits COMMAND_EXPAND_LISTS
-  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/flags/same_bits.sh $<TARGET_FILE:print_bits> ${bare_compiler})
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/flags/same_bits.sh $<TARGET_FILE:print_bits>
+    $<TARGET_FILE:print_bits_reckless> ${bare_compiler})
 
 if(SHARDOPT_BUILD_EXAMPLES)
   foreach(check IN ITEMS learns gradients same_losses resumes pretrained configs bad_input)

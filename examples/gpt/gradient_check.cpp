@@ -4,7 +4,6 @@
 
 #include <cmath>
 #include <shardopt/shardopt.hpp>
-#include <vector>
 
 #include "corpus.hpp"
 #include "lenders.hpp"

@@ -54,8 +54,8 @@ LoadedWeights load_weights(Optimizer& optimizer, const std::filesystem::path& pa
                                      path, options);
 }
 
-/// Local, and reads only headers. The F32, F16 and BF16 tensors that `load_weights` would find, by
-/// name. Throws FileError.
+/// Local, and reads only headers. The F32, F16 and BF16 tensors that are stored, by
+/// name, so a tied weight is there once. Throws FileError.
 inline std::map<std::string, Shape> list_weights(const std::filesystem::path& path) {
   return detail::checkpoint::WeightFiles(path).shapes();
 }

@@ -33,7 +33,7 @@ using Initializer = std::function<void(std::int64_t first, std::span<float> valu
 
 /// Owns one rank's share of a model's weights, gradients and optimizer state. Movable.
 ///
-/// It has the calls of every `Optimizer`, which derives from it. A trainer that takes one by
+/// Every `Optimizer` derives from it, and adds only `plan`. A trainer that takes one by
 /// reference is compiled once for all stages and offloads, and is as fast.
 ///
 /// A member marked collective must be called by all ranks in the same order, and throws GroupError
@@ -42,6 +42,7 @@ using Initializer = std::function<void(std::int64_t first, std::span<float> valu
 template <class Precision = Fp32, class Rule = Adam>
 class DynamicOptimizer {
   static_assert(PrecisionPolicy<Precision>, "shardopt: the precision must be Fp32, Fp16 or Bf16");
+  static_assert(RulePolicy<Rule>, "shardopt: the rule must be Adam, Adam8bit or a RulePolicy");
 
  public:
   using compute_type = typename Precision::compute_type;
@@ -157,6 +158,8 @@ class DynamicOptimizer {
   [[nodiscard]] detail::NamedState named_state() { return engine().named_state(scaler_.state()); }
 
  protected:
+  // Not public.
+
   DynamicOptimizer(std::shared_ptr<detail::Engine> engine, Rule rule)
       : engine_(std::move(engine)),
         scaler_(engine_->options().loss_scale),

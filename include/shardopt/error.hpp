@@ -4,7 +4,7 @@
 
 namespace shardopt {
 
-/// The base of every exception that shardopt throws.
+/// The base of shardopt's own exceptions. With no heap or thread to be had, the standard ones pass.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -16,7 +16,8 @@ class UsageError : public Error {
   using Error::Error;
 };
 
-/// The plan exceeds a memory limit, or an allocation failed.
+/// The plan exceeds a memory limit, or a buffer could not be allocated. Thrown on all ranks alike,
+/// which may then try something smaller.
 class MemoryError : public Error {
  public:
   using Error::Error;

@@ -35,6 +35,7 @@ namespace detail {
 template <Element T>
 class Lease {
  public:
+  /// Not public.
   Lease(std::shared_ptr<LeaseSource> source, const OpenLease& lease)
       : source_(std::move(source)), lease_(lease) {}
 

@@ -84,8 +84,10 @@ inline constexpr DType dtype_of<float16> = DType::fp16;
 template <>
 inline constexpr DType dtype_of<bfloat16> = DType::bf16;
 
+/// In bytes.
 constexpr std::int64_t size_of(DType type) { return type == DType::fp32 ? 4 : 2; }
 
+/// "fp32", "fp16" or "bf16".
 constexpr std::string_view to_string(DType type) {
   if (type == DType::fp32) return "fp32";
   return type == DType::fp16 ? "fp16" : "bf16";

@@ -1,6 +1,7 @@
 #include <shardopt/shardopt.hpp>
 
 #include "support/checks.hpp"
+#include "support/deferred_device.hpp"
 
 namespace test {
 namespace {
@@ -24,6 +25,21 @@ TEST_CASE("a stage and an offload may be chosen at run time") {
     check_error([&] { Dynamic(group, m.model, {}, 4); }, {"the stage is 4"});
     check_error([&] { Dynamic(group, m.model, {}, 2, Offload::cpu_all); }, {"needs stage 3"});
   });
+}
+
+TEST_CASE("after synchronize, the device has done all that was put on it") {
+  const TwoUnits m;
+  train({2, {.stage = 2}, {}, deferred_machine(WorkOrder::lazy)}, m.model,
+        [&](AnyOptimizer& opt, so::Group& group) {
+          opt.set_all(1);
+          opt.contribute(m.a, 1);
+          opt.step({.lr = 0.5});
+          const Readback read = opt.forward(m.first)->read_weight(m.a);
+          CHECK(read.values() == TwoUnits::all(0));
+          group.barrier();
+          opt.synchronize();
+          CHECK(read.values().back() == doctest::Approx(1 - (0.5 * 0.01) - 0.5));
+        });
 }
 
 TEST_CASE("a rank may be a group on its own, and every view is aligned to 256 bytes") {

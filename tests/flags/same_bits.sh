@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Usage: same_bits.sh TUNED_PROGRAM COMPILER [FLAG...]
-# The headers alone, under the most reckless flags, must give the bits of the tuned kernels.
+# Usage: same_bits.sh TUNED_PROGRAM RECKLESS_PROGRAM COMPILER [FLAG...]
+# Under the most reckless flags, with the library or with the headers alone, the bits must be the same.
 set -euo pipefail
 tuned=$1
-shift
+reckless=$2
+shift 2
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
@@ -11,4 +12,4 @@ trap 'rm -rf "$work"' EXIT
 expected=$("$tuned")
 actual=$("$work/bare")
 printf 'tuned: %s\nbare:  %s\n' "$expected" "$actual"
-[[ $expected == "5 steps, hash "* && $actual == "$expected" ]]
+[[ $expected == "5 steps, hash "* && $actual == "$expected" && $("$reckless") == "$expected" ]]

@@ -15,6 +15,10 @@ std::int64_t fail_each_allocation(Shortage kind, const std::function<void(Shorta
     try {
       job(shortage);
       threw = false;
+    } catch (const so::GroupError& error) {
+      const std::string cause = error.what();
+      CHECK_MESSAGE(
+          (cause.ends_with("ran out of heap memory") || cause.ends_with("std::bad_alloc")), cause);
     } catch (const so::MemoryError&) {  // NOLINT(bugprone-empty-catch): noted in `threw`
     } catch (const std::bad_alloc&) {   // NOLINT(bugprone-empty-catch)
     }

@@ -18,6 +18,7 @@ read -ra eigen < <(pkg-config --cflags eigen3 | sed 's/-I/-isystem/g')
 export CUDAARCHS=90-virtual OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
   OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_oob_tcp_if_include=lo
 
+[[ -s $build/components.txt ]]
 has() { grep -qx "$1" "$build/components.txt"; }
 configure() { cmake -S consumer -B out -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON "$@"; }
 learns() { "$1" | awk '{ print } NR == 1 { first = $NF } END { exit !(NR == 6 && $NF < first / 20) }'; }
@@ -60,6 +61,8 @@ tarball() {
   read -ra flags < <(pkg-config --cflags --libs shardopt)
   g++ -std=c++20 "${warnings[@]}" "${eigen[@]}" quickstart.cpp "${flags[@]}" -o from_pc
   learns ./from_pc
+  fails_with built_with_GLIBCXX_DEBUG g++ -std=c++20 -D_GLIBCXX_DEBUG consumer/use_checkpoint.cpp "${flags[@]}"
+  [[ $(nm -u prefix/lib/libshardopt.a) != *" _ZN3fmt"* ]] # The trainer may have another version.
   has nccl || return 0
   read -ra flags < <(pkg-config --cflags --libs shardopt-cuda)
   nvcc -std=c++20 -x cu -cudart shared consumer/use_cuda.cpp "${flags[@]}" -o from_nvcc
@@ -97,7 +100,7 @@ fetch() {
   cmake --install out --prefix prefix
   fails_with "SHARDOPT_NCCL needs CUDA" configure -DSHARDOPT_NCCL=ON
   fails_with "SHARDOPT_CUDA needs nvcc" configure -DSHARDOPT_CUDA=ON
-  fails_with "MPI" configure -DSHARDOPT_NCCL=OFF -DSHARDOPT_CUDA=OFF -DSHARDOPT_MPI=ON
+  fails_with "find_package for module MPI called with REQUIRED" configure -DSHARDOPT_NCCL=OFF -DSHARDOPT_CUDA=OFF -DSHARDOPT_MPI=ON
   rm -r out
   for component in mpi cuda nccl; do
     fails_with "built without the component '$component'. It has: shardopt, eigen" \

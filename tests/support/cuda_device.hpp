@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstring>
 #include <shardopt/cuda/device.hpp>
 #include <shardopt/tensor_view.hpp>
 

@@ -29,7 +29,7 @@ template <class Optimizer>
 so::StepResult take_little_step(Optimizer& opt) {
   const so::Model& model = opt.model();
   for (const so::UnitId unit : model.units()) opt.forward(unit).end();
-  const typename Optimizer::compute_type gradient(static_cast<float>(opt.loss_scale() / 64));
+  const auto gradient = typename Optimizer::compute_type(static_cast<float>(opt.loss_scale() / 64));
   for (const so::ParamId param : model.params()) {
     const auto lease = opt.backward(model.unit(param));
     std::ranges::fill(lease.grad(param), gradient);

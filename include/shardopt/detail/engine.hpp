@@ -11,6 +11,7 @@
 #include "shardopt/detail/lease_source.hpp"
 #include "shardopt/detail/named_state.hpp"
 #include "shardopt/detail/policy_facts.hpp"
+#include "shardopt/detail/portability.hpp"
 #include "shardopt/detail/verdict.hpp"
 #include "shardopt/group.hpp"
 #include "shardopt/memory_plan.hpp"
@@ -67,7 +68,7 @@ class Engine : public LeaseSource {
 
 /// core.hpp defines its members, and those of Engine.
 template <class Weights, class Gradients, class State>
-struct EngineMaker {
+struct SHARDOPT_STD_LAYOUT EngineMaker {
   static MemoryPlan plan(const PolicyFacts& policies, const Model& model, const Options& options,
                          int ranks, const Topology& topology);
   /// Collective.

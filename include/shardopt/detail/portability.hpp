@@ -1,5 +1,7 @@
 #pragma once
 
+#include <version>
+
 // Marks arithmetic that is written once for the host, the SIMD kernels and the GPU. Inlining is
 // forced so that the code takes on the instruction set of the kernel that calls it.
 #ifdef SHARDOPT_GPU_KERNELS  // Not __CUDACC__: a trainer's .cu file uses it with host-only types.
@@ -14,4 +16,16 @@
 #define SHARDOPT_INLINE_UNLESS_COMPILED
 #else
 #define SHARDOPT_INLINE_UNLESS_COMPILED inline
+#endif
+
+// Models and groups pass into the library by reference. If the trainer lays out their std members
+// in another way, this makes the link fail, with the reason in the missing symbol's name.
+#if defined(_GLIBCXX_DEBUG)
+#define SHARDOPT_STD_LAYOUT [[gnu::abi_tag("built_with_GLIBCXX_DEBUG")]]
+#elif defined(_LIBCPP_VERSION)
+#define SHARDOPT_STD_LAYOUT [[gnu::abi_tag("built_with_libcxx")]]
+#elif !_GLIBCXX_USE_CXX11_ABI
+#define SHARDOPT_STD_LAYOUT [[gnu::abi_tag("built_without_CXX11_ABI")]]
+#else
+#define SHARDOPT_STD_LAYOUT
 #endif

@@ -11,8 +11,7 @@ namespace shardopt {
 ///     a rank holds   all weights and gradients, and 1/N of the master weights and moments
 ///     forward        waits until its own unit's new weights have arrived
 ///     backward       adds into the rank's own gradient
-///     step           reduce-scatter the gradients, update this rank's shard, all-gather the
-///     weights
+///     step           reduce-scatter the gradients, update one shard, all-gather the weights
 ///
 /// An all-reduce is a reduce-scatter and an all-gather. Making the update between the two costs no
 /// more traffic, and spares each rank the state of the other shards. Leases involve no other rank,

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
-#include <string>
 
 #include "shardopt/config_values.hpp"
 #include "shardopt/detail/require.hpp"

@@ -3,7 +3,6 @@
 #include <cuda_runtime_api.h>
 #include <nvtx3/nvToolsExt.h>
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>

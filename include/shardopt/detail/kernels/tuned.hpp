@@ -25,7 +25,8 @@ void copy(std::byte* target, const std::byte* source, std::int64_t bytes);
 template <class Rule>
 concept TunedRule = std::same_as<Rule, Adam> || std::same_as<Rule, Adam8bit>;
 
-template <TunedRule Rule>
+/// Unconstrained, because clang 18 puts a constraint into the symbol and g++ 12 does not.
+template <class Rule>
 void update(const UpdateJob& job, Extent tiles);
 template <>
 void update<Adam>(const UpdateJob& job, Extent tiles);

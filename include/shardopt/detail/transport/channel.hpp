@@ -137,8 +137,10 @@ class Channel {
     try {
       return work();
     } catch (const std::bad_alloc&) {
-      fail_with_current_exception();
-      detail::fail<MemoryError>("rank {} ran out of heap memory, and the group has failed", rank_);
+      fail_with([&] {
+        return formatted("rank {} {} and ran out of heap memory", rank_, last_call_.describe());
+      });
+      throw GroupError(report_failure());
     }
   }
 
