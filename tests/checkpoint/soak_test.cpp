@@ -15,6 +15,7 @@ class Soak {
       : dice_(mix(seed, 1)),
         keeps_bits_(dice_.one_in(3)),
         script_(random_script(seed, keeps_bits_, 2 + static_cast<int>(dice_.below(15)))) {
+    script_.options.loss_scale.minimum = 0x1p-16;  // Out of reach, as the reference has no floor.
     const bool adam8bit = keeps_bits_ && dice_.one_in(2);
     const std::vector<Policies> choices =
         adam8bit ? all_8bit_policies() : all_policies(static_cast<so::DType>(dice_.below(3)));
