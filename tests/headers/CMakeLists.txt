@@ -12,6 +12,9 @@ if(NOT TARGET shardopt::mpi)
   list(FILTER headers EXCLUDE REGEX mpi)
 endif()
 
+# These are the library's own definitions. packaging/consume.sh links them twice without it.
+list(FILTER headers EXCLUDE REGEX "/(core|thread_groups).hpp")
+
 # These take long, and their tests include them first.
 list(FILTER headers EXCLUDE REGEX libtorch)
 

@@ -121,9 +121,11 @@ subdirectory() {
   ! has cuda || fails_with "need NCCL, and shardopt was built without it" on_simulator out/use_cuda
 }
 
+# A second file exposes a missing `inline`.
 bare() {
+  echo '#include <shardopt/shardopt.hpp>' >second.cpp
   for compiler in g++ clang++-19; do
-    $compiler -std=c++20 -O2 "${warnings[@]}" -I "$root/include" "${eigen[@]}" quickstart.cpp -lfmt
+    $compiler -std=c++20 -O2 "${warnings[@]}" -I "$root/include" "${eigen[@]}" quickstart.cpp second.cpp -lfmt
     learns ./a.out
   done
 }
