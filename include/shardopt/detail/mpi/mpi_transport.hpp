@@ -15,6 +15,7 @@
 #include "shardopt/detail/mpi/shared_window.hpp"
 #include "shardopt/detail/transport/channel.hpp"
 #include "shardopt/detail/transport/exchange.hpp"
+#include "shardopt/detail/transport/peer_memory.hpp"
 #include "shardopt/detail/transport/transport.hpp"
 
 namespace shardopt::detail::mpi {
@@ -35,10 +36,9 @@ class MpiTransport final : public Transport {
         comm_(comm),
         near_(std::move(near)),
         self_(*std::ranges::find(near_, channel.rank(), &Segment::rank)),
-        memories_(memories_by_rank(near_, channel.size())),
-        exchange_(channel.rank(), channel.size(), needs.staging, self_.memory(), memories_),
-        queue_(needs.max_transfers),
-        sources_(near_.size()) {}
+        peers_(channel.rank(), memories_by_rank(near_, channel.size())),
+        exchange_(channel.rank(), channel.size(), needs.staging, self_.memory(), peers_.by_rank()),
+        queue_(needs.max_transfers) {}
 
   std::byte* memory() override { return self_.memory(); }
 
@@ -54,7 +54,7 @@ class MpiTransport final : public Transport {
     queued.transfer = transfer;
     for (int turn = 1; turn < channel_.size(); ++turn) {
       const int peer = (channel_.rank() + turn) % channel_.size();
-      if (memories_[static_cast<std::size_t>(peer)] != nullptr) continue;
+      if (peers_.reaches(peer)) continue;
       // NOLINTNEXTLINE(*-const-cast): only sent
       auto* shard = const_cast<std::byte*>(transfer.shard);
       const std::int64_t bytes = transfer.shard_bytes;
@@ -95,7 +95,8 @@ class MpiTransport final : public Transport {
   [[nodiscard]] bool closed() const { return backend_ == nullptr; }
 
   [[nodiscard]] std::string describe_source(int source) const override {
-    return all_near() ? formatted("on rank {}", source) : exchange_.describe_source(source);
+    return peers_.reaches_all() ? formatted("on rank {}", source)
+                                : exchange_.describe_source(source);
   }
 
  private:
@@ -119,8 +120,6 @@ class MpiTransport final : public Transport {
       memories[static_cast<std::size_t>(segment.rank)] = segment.memory();
     return memories;
   }
-
-  [[nodiscard]] bool all_near() const { return near_.size() == memories_.size(); }
 
   [[nodiscard]] std::uint64_t slowest(std::atomic<std::uint64_t> Counters::* counter) const {
     std::uint64_t least = started_;
@@ -174,19 +173,12 @@ class MpiTransport final : public Transport {
 
   bool advance(const AllGather& transfer, Queued& queued) {
     if (!inputs_ready(queued)) return false;
-    const std::int64_t bytes = transfer.shard_bytes;
-    const bool in_place = transfer.shard == transfer.whole + (channel_.rank() * bytes);
-    for (const Segment& from : near_) {
-      if (closed() || (in_place && from.rank == self_.rank)) continue;
-      std::byte* part = transfer.whole + (from.rank * bytes);
-      const std::ptrdiff_t offset = (in_place ? part : transfer.shard) - memory();
-      backend_->copy(part, from.memory() + offset, bytes, Stream::transfer);
-    }
+    if (!closed()) peers_.gather(transfer, *backend_);
     return true;
   }
 
   bool advance(const ReduceScatter& transfer, Queued& queued) {
-    if (all_near()) return reduce_in_place(transfer, queued);
+    if (peers_.reaches_all()) return reduce_in_place(transfer, queued);
     while (reduced_ < transfer.shard_elements) {
       const Extent part{reduced_, std::min(reduced_ + exchange_.chunk(), transfer.shard_elements)};
       if (phase_ == Phase::none) enter(Phase::slices, exchange_.slices(transfer, part), queued);
@@ -206,13 +198,7 @@ class MpiTransport final : public Transport {
 
   bool reduce_in_place(const ReduceScatter& transfer, Queued& queued) {
     if (!inputs_ready(queued)) return false;
-    if (closed()) return true;
-    const std::int64_t shard_bytes = transfer.shard_elements * size_of(transfer.type);
-    const std::ptrdiff_t offset = transfer.whole + (channel_.rank() * shard_bytes) - memory();
-    for (std::size_t rank = 0; rank < sources_.size(); ++rank)
-      sources_[rank] = memories_[rank] + offset;
-    transfer.sink->receive(transfer.unit, {0, transfer.shard_elements},
-                           {sources_.data(), channel_.size(), transfer.type});
+    if (!closed()) peers_.reduce(transfer);
     return true;
   }
 
@@ -221,8 +207,7 @@ class MpiTransport final : public Transport {
   MPI_Comm comm_;
   std::vector<Segment> near_;
   Segment self_;
-  /// By rank. Null for one that is not near.
-  std::vector<const std::byte*> memories_;
+  PeerMemory peers_;
   Exchange exchange_;
   /// A ring, indexed by transfer.
   std::vector<Queued> queue_;
@@ -231,7 +216,6 @@ class MpiTransport final : public Transport {
   // How far the first transfer has got, if it is an exchange.
   std::int64_t reduced_ = 0;
   Phase phase_ = Phase::none;
-  std::vector<const void*> sources_;
 };
 
 }  // namespace shardopt::detail::mpi

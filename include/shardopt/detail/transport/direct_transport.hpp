@@ -13,6 +13,7 @@
 
 #include "shardopt/detail/backend.hpp"
 #include "shardopt/detail/transport/channel.hpp"
+#include "shardopt/detail/transport/peer_memory.hpp"
 #include "shardopt/detail/transport/transport.hpp"
 
 namespace shardopt::detail {
@@ -37,7 +38,7 @@ struct Port {
   std::vector<Event> done;
 };
 
-/// For ranks that can read each other's memory: each pulls what it needs, and nothing is staged.
+/// For threads that can read each other's memory. Nothing is staged.
 ///
 /// Starting a transfer only queues it. It is issued to the device, at this or a later call into
 /// the library, once every rank has started it. Its input may be overwritten once every rank has
@@ -50,7 +51,7 @@ class DirectTransport final : public Transport {
         ports_(std::move(ports)),
         self_(*ports_[static_cast<std::size_t>(channel.rank())]),
         queue_(self_.ready.size()),
-        sources_(ports_.size()) {
+        peers_(channel.rank(), memories_of(ports_)) {
     channel_.attach(*this);
   }
   ~DirectTransport() override { channel_.detach(*this); }
@@ -112,6 +113,14 @@ class DirectTransport final : public Transport {
     std::uint64_t call = 0;
   };
 
+  static std::vector<const std::byte*> memories_of(
+      const std::vector<std::shared_ptr<Port>>& ports) {
+    std::vector<const std::byte*> memories;
+    memories.reserve(ports.size());
+    for (const auto& port : ports) memories.push_back(port->memory.get());
+    return memories;
+  }
+
   [[nodiscard]] std::size_t position(std::uint64_t number) const { return number % queue_.size(); }
 
   [[nodiscard]] std::uint64_t slowest(Counter counter) const {
@@ -135,36 +144,15 @@ class DirectTransport final : public Transport {
     return {number};
   }
 
-  /// The address in `rank`'s memory that matches `mine` in this rank's.
-  const std::byte* on(std::size_t rank, const std::byte* mine) {
-    return ports_[rank]->memory.get() + (mine - memory());
-  }
-
-  void issue(const ReduceScatter& transfer) {
-    const std::int64_t shard_bytes = transfer.shard_elements * size_of(transfer.type);
-    const std::byte* my_shard = transfer.whole + (channel_.rank() * shard_bytes);
-    for (std::size_t rank = 0; rank < ports_.size(); ++rank) sources_[rank] = on(rank, my_shard);
-    transfer.sink->receive(transfer.unit, {0, transfer.shard_elements},
-                           {sources_.data(), channel_.size(), transfer.type});
-  }
-
-  void issue(const AllGather& transfer) {
-    const std::int64_t bytes = transfer.shard_bytes;
-    const bool in_place = transfer.shard == transfer.whole + (channel_.rank() * bytes);
-    for (int turn = in_place ? 1 : 0; turn < channel_.size(); ++turn) {
-      const int rank = (channel_.rank() + turn) % channel_.size();  // Spreads the readers out.
-      std::byte* part = transfer.whole + (rank * bytes);
-      backend_.copy(part, on(static_cast<std::size_t>(rank), in_place ? part : transfer.shard),
-                    bytes, Stream::transfer);
-    }
-  }
+  void issue(const ReduceScatter& transfer) { peers_.reduce(transfer); }
+  void issue(const AllGather& transfer) { peers_.gather(transfer, backend_); }
 
   Channel& channel_;
   Backend& backend_;
   std::vector<std::shared_ptr<Port>> ports_;
   Port& self_;
   std::vector<Queued> queue_;
-  std::vector<const void*> sources_;
+  PeerMemory peers_;
 };
 
 }  // namespace shardopt::detail
