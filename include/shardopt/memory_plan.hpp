@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "shardopt/detail/formatted.hpp"
@@ -41,6 +42,18 @@ struct MemoryPlan {
   bool operator==(const MemoryPlan&) const = default;
 };
 
+namespace detail {
+
+inline constexpr std::array<std::pair<const char*, std::int64_t MemoryUse::*>, 6> memory_items = {
+    {{"weights", &MemoryUse::weights},
+     {"gradients", &MemoryUse::gradients},
+     {"master", &MemoryUse::master},
+     {"moments", &MemoryUse::moments},
+     {"ema", &MemoryUse::ema},
+     {"buffers", &MemoryUse::buffers}}};
+
+}  // namespace detail
+
 /// As in "1.50 GiB".
 inline std::string format_bytes(std::int64_t bytes) {
   if (bytes < 1024) return detail::formatted("{} B", bytes);
@@ -58,12 +71,10 @@ inline std::string to_string(const MemoryPlan& plan) {
     text +=
         detail::formatted("{:<10}{:>13}{:>13}\n", item, format_bytes(device), format_bytes(host));
   };
-  row("weights", plan.device.weights, plan.host.weights);
-  row("gradients", plan.device.gradients, plan.host.gradients);
-  row("master", plan.device.master, plan.host.master);
-  row("moments", plan.device.moments, plan.host.moments);
-  if (plan.device.ema + plan.host.ema > 0) row("ema", plan.device.ema, plan.host.ema);
-  row("buffers", plan.device.buffers, plan.host.buffers);
+  for (const auto& [name, item] : detail::memory_items) {
+    if (item != &MemoryUse::ema || plan.device.ema + plan.host.ema > 0)
+      row(name, plan.device.*item, plan.host.*item);
+  }
   row("total", plan.device_bytes(), plan.host_bytes());
   for (const std::string& note : plan.notes) text += detail::formatted("note: {}\n", note);
   return text;

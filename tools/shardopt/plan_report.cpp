@@ -1,21 +1,12 @@
 #include "plan_report.hpp"
 
-#include <array>
-
 #include "terminal.hpp"
 
 namespace command {
 namespace {
 
 using so::format_bytes;
-
-constexpr std::array<std::pair<const char*, std::int64_t so::MemoryUse::*>, 6> items = {
-    {{"weights", &so::MemoryUse::weights},
-     {"gradients", &so::MemoryUse::gradients},
-     {"master", &so::MemoryUse::master},
-     {"moments", &so::MemoryUse::moments},
-     {"ema", &so::MemoryUse::ema},
-     {"buffers", &so::MemoryUse::buffers}}};
+using so::detail::memory_items;
 
 nlohmann::json as_json(const Candidate& candidate) {
   nlohmann::json all = {{"stage", candidate.policies.stage},
@@ -26,7 +17,7 @@ nlohmann::json as_json(const Candidate& candidate) {
                         {"wire_bytes", candidate.wire_bytes},
                         {"host_link_bytes", candidate.host_link_bytes},
                         {"notes", candidate.memory.notes}};
-  for (const auto& [name, item] : items) {
+  for (const auto& [name, item] : memory_items) {
     all["device"][name] = candidate.memory.device.*item;
     all["host"][name] = candidate.memory.host.*item;
   }
@@ -71,7 +62,7 @@ void print_items(const Candidate& candidate) {
   const std::int64_t total = memory.device_bytes() + memory.host_bytes();
   constexpr std::string_view row = "{:<10}{:>13}{:>13}  {}\n";
   fmt::print(row, "per rank", "device", "host", "# device, = host");
-  for (const auto& [name, item] : items) {
+  for (const auto& [name, item] : memory_items) {
     const std::int64_t device = memory.device.*item;
     const std::int64_t host = memory.host.*item;
     if (device + host > 0) {
