@@ -10,6 +10,14 @@ function(add_simulated_test name)
     ENVIRONMENT "LD_LIBRARY_PATH=${gpusim_folder};${arg_ENVIRONMENT}")
 endfunction()
 
+# add_gpu_test(<name> <program> <argument>...), which is skipped where there is no GPU.
+function(add_gpu_test name program)
+  add_test(NAME gpu.${name}
+    COMMAND sh -c "\"$0\" && exec \"$@\"" $<TARGET_FILE:gpu_probe> $<TARGET_FILE:${program}> ${ARGN})
+  set_tests_properties(gpu.${name} PROPERTIES LABELS gpu SKIP_RETURN_CODE 77
+    FAIL_REGULAR_EXPRESSION "assertions: +0 ")
+endfunction()
+
 add_subdirectory(gpusim)
 
 add_library(from_nvcc OBJECT gpu/from_nvcc.cu)
@@ -38,9 +46,7 @@ foreach(suite IN LISTS suites)
         ENVIRONMENT GPUSIM_ORDER=${order} GPUSIM_ARCH=${arch})
     endforeach()
   endforeach()
-  add_test(NAME gpu.${suite}
-    COMMAND sh -c "$<TARGET_FILE:gpu_probe> && $<TARGET_FILE:${suite}_tests>")
-  set_tests_properties(gpu.${suite} PROPERTIES LABELS gpu SKIP_RETURN_CODE 77)
+  add_gpu_test(${suite} ${suite}_tests)
 endforeach()
 foreach(program IN ITEMS gpu_probe gpu_tests)
   target_link_options(${program} PRIVATE LINKER:--as-needed)
@@ -50,6 +56,7 @@ target_link_libraries(scenarios_tests PRIVATE gpu_support)
 target_compile_definitions(scenarios_tests PRIVATE WITH_CUDA)
 add_simulated_test(scenarios COMMAND scenarios_tests --no-skip "--test-case=*on GPUs*"
   ENVIRONMENT GPUSIM_ORDER=newest GPUSIM_ARCH=75)
+add_gpu_test(scenarios scenarios_tests --no-skip "--test-case=*on GPUs*")
 
 if(TARGET shardopt::libtorch)
   shardopt_add_program(libtorch_cuda_tests SOURCES libtorch/cuda_device.cpp
