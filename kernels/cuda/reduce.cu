@@ -19,7 +19,7 @@ struct ReduceArguments {
   ReduceJob job;
   double* squares;
   bool aligned;
-  const void* sources[max_sources];
+  const void* sources[max_gpu_sources];
 };
 
 template <class T, class Access>
@@ -174,7 +174,7 @@ cudaError_t load_reduce_kernels() {
 
 cudaError_t launch_reduce(const ReduceJob& job, double* squares, cudaStream_t stream,
                           int max_blocks) {
-  if (job.sources.count < 1 || job.sources.count > max_sources) return cudaErrorInvalidValue;
+  if (job.sources.count < 1 || job.sources.count > max_gpu_sources) return cudaErrorInvalidValue;
   return with_element_type(job.sources.type, [&]<class T>(T) {
     ReduceArguments arguments{job, squares, all_aligned(job.sum), {}};
     for (int source = 0; source < job.sources.count; ++source) {

@@ -98,9 +98,8 @@ def decide(
         usual | {key: value for key, value in fallbacks.items() if value is not None},
         ranks,
     )
-    for note in read.notes:
-        if "is not known" in note or "give shard_size" in note:
-            warnings.warn(f"shardopt: {note}", stacklevel=4)
+    for warning in read.warnings():
+        warnings.warn(f"shardopt: {warning}", stacklevel=4)
     values = {name: value for name, (value, _, _) in read.settings().items()}
     try:
         options = read.options()

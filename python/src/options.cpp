@@ -1,4 +1,5 @@
 #include <shardopt/config.hpp>
+#include <shardopt/detail/config/config_keys.hpp>
 
 #include "module.hpp"
 
@@ -136,7 +137,13 @@ void bind_options(nb::module_& module) {
            })
       .def("settings", settings_of)
       .def("options", [](const so::Config& self) { return so::options_of(self); })
-      .def_ro("notes", &so::Config::notes)
+      .def("warnings",
+           [](const so::Config& self) {
+             std::vector<std::string> warnings;
+             std::ranges::copy_if(self.notes, std::back_inserter(warnings),
+                                  so::detail::config::is_warning);
+             return warnings;
+           })
       .def("__str__", [](const so::Config& self) { return to_string(self); });
 }
 

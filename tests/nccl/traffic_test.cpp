@@ -4,6 +4,7 @@
 #include <map>
 #include <shardopt/detail/comm/nccl/nccl_collectives.hpp>
 #include <shardopt/detail/comm/staging.hpp>
+#include <shardopt/detail/engine/policies.hpp>
 
 #include "support/checks.hpp"
 #include "support/files.hpp"
@@ -133,18 +134,14 @@ struct HybridStep final : GradientSink {
 
   HybridStep(const so::Model& model, int ranks, int shard_size)
       : layout(model, ranks), place(0, ranks, shard_size) {
-    const std::int64_t largest = layout.largest_trainable_shard;
-    const std::int64_t all = layout.trainable_shards;
-    CollectivesSpec spec{
-        .max_transfers = 4,
-        .staging = nccl_staging(shard_size, so::DType::bf16, place.replicas * largest,
-                                place.replicas * all),
-        .shard_size = shard_size,
-        .replica_staging = nccl_staging(place.replicas, so::DType::fp32, largest, all)};
-    spec.staging.offset = spec.replica_staging.offset = 4 * largest * ranks;
-    spec.shared_bytes =
-        spec.staging.offset + std::max(ReducePipeline::bytes(shard_size, spec.staging),
-                                       ReducePipeline::bytes(place.replicas, spec.replica_staging));
+    MemoryPlanner planner;
+    planner.reserve(Arena::shared, &so::MemoryUse::buffers,
+                    4 * layout.largest_trainable_shard * ranks);
+    CollectivesSpec spec{.max_transfers = 4, .shard_size = shard_size};
+    const EngineConfig config(values_of<so::Stage3, so::Bf16, so::NoOffload>(so::Adam()), model, {},
+                              place, {so::DeviceKind::cuda, so::TransportKind::nccl});
+    reserve_staging(config, planner, so::DType::bf16, spec);
+    spec.shared_bytes = planner.bytes(Arena::shared);
     LoneRank group(ranks);
     ncclUniqueId id{};
     gpu::check(ncclGetUniqueId(&id), "ncclGetUniqueId");

@@ -49,7 +49,7 @@ void plan(const PlanRequest& request, bool json);
 // For `plan`, from the files that have the JSON and the YAML reader.
 std::map<std::string, so::Shape> safetensors_shapes(const std::string& path,
                                                     std::vector<std::string>& notes);
-/// Of its notes, only those on unknown keys concern a plan.
+/// Of its notes, only the warnings concern a plan.
 so::Config read_plan_config(const std::string& file, const so::ConfigValues& overrides,
                             std::vector<std::string>& notes);
 

@@ -43,11 +43,7 @@ void show_config(const std::string& file, const so::ConfigValues& overrides, boo
 so::Config read_plan_config(const std::string& file, const so::ConfigValues& overrides,
                             std::vector<std::string>& notes) {
   so::Config config = so::read_config(file, overrides);
-  for (const std::string& note : config.notes) {
-    const auto has = [&](std::string_view words) { return note.find(words) != std::string::npos; };
-    if (has(so::detail::config::unknown_key_note) || has("shard_size") || has("hpz_partition_size"))
-      notes.push_back(note);
-  }
+  std::ranges::copy_if(config.notes, std::back_inserter(notes), so::detail::config::is_warning);
   return config;
 }
 

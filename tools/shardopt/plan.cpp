@@ -2,6 +2,7 @@
 #include <shardopt/config.hpp>
 #include <shardopt/detail/config/optimizer.hpp>
 #include <shardopt/detail/layout/coordinates.hpp>
+#include <shardopt/detail/ops/jobs.hpp>
 #include <shardopt/shardopt.hpp>
 
 #include "commands.hpp"
@@ -12,9 +13,7 @@ namespace {
 
 using so::detail::fail;
 using so::detail::formatted;
-
-/// The NCCL transport refuses Reduction::exact for a larger shard group, and for more of them.
-constexpr int max_exact_ranks = 2048;
+using so::detail::max_exact_ranks;
 
 bool exceeds_nccl(int shard_size, int ranks) {
   return std::max(shard_size, ranks / shard_size) > max_exact_ranks;

@@ -91,15 +91,15 @@ constexpr std::int64_t tile_count(std::int64_t elements) {
 template <Element T>
 void reduce_scatter(std::span<const TensorView<const T>> sources, const TensorView<float>& sum,
                     const TensorView<double>& squares, bool accumulate = false) {
-  if (sources.empty() || std::ssize(sources) > detail::gpu::max_sources) {
+  if (sources.empty() || std::ssize(sources) > detail::max_gpu_sources) {
     detail::fail("there are {} sources, but must be 1 to {}", sources.size(),
-                 detail::gpu::max_sources);
+                 detail::max_gpu_sources);
   }
   const Device device = sum.device();
   detail::gpu::require_view("sum", sum, sum.size(), device.index());
   detail::gpu::require_view("squares", squares, tile_count(sum.size()), device.index());
   const detail::gpu::OnDevice current(device.index());
-  std::array<const void*, detail::gpu::max_sources> pointers{};
+  std::array<const void*, detail::max_gpu_sources> pointers{};
   for (std::size_t i = 0; i < sources.size(); ++i) {
     detail::gpu::require_view("a source", sources[i], sum.size(), sources[i].device().index());
     detail::gpu::reach(device.index(), sources[i].device().index());

@@ -28,9 +28,9 @@ SHARDOPT_FUNC void export_weights(StateDict& state, const Path& path,
       formatted(", '{}'{}{}", options.prefix, options.trainable_only ? ", trainable_only" : "",
                 options.ema ? ", ema" : ""));
 
+  const Path own = (std::filesystem::absolute(path) / "").lexically_normal();
   std::set<std::string> paths;
   for (int part = 0; part < state.parts.count(); ++part) {
-    const Path own = (std::filesystem::absolute(path) / "").lexically_normal();
     if (!paths.insert(state.parts.text_of(part, context.call("export_weights"), own)).second) {
       fail("export_weights: several parts of the model would write '{}'. Give each its own path",
            path.string());

@@ -34,19 +34,26 @@ inline void add_part(Manifest& whole, std::string_view text, std::size_t ranks) 
   ++whole.parts;
 }
 
+/// Renumbers the files so that those of `part` come first.
+inline void put_files_first(Manifest& manifest, int part) {
+  const std::size_t files = manifest.files.size();
+  const std::ptrdiff_t first = std::ssize(manifest.files) / manifest.parts * part;
+  std::ranges::rotate(manifest.files, manifest.files.begin() + first);
+  for (SavedParam& param : manifest.params) {
+    for (Piece& piece : param.pieces)
+      piece.file = (piece.file + files - static_cast<std::size_t>(first)) % files;
+  }
+}
+
 /// As if that part had been saved alone.
 inline Manifest one_part(Manifest manifest, int part) {
   if (part < 0 || part >= manifest.parts)
     fail<FileError>("it has no part {}, only 0 to {}", part, manifest.parts - 1);
-  if (manifest.parts == 1) return manifest;
-  const std::ptrdiff_t ranks = std::ssize(manifest.files) / std::exchange(manifest.parts, 1);
-  const auto first = manifest.files.begin() + (part * ranks);
-  manifest.files = std::vector(first, first + ranks);
   std::erase_if(manifest.params, [&](const SavedParam& param) { return param.part != part; });
-  for (SavedParam& param : manifest.params) {
-    param.part = 0;
-    for (Piece& piece : param.pieces) piece.file -= static_cast<std::size_t>(part * ranks);
-  }
+  for (SavedParam& param : manifest.params) param.part = 0;
+  put_files_first(manifest, part);
+  manifest.files.resize(manifest.files.size() / static_cast<std::size_t>(manifest.parts));
+  manifest.parts = 1;
   return manifest;
 }
 
@@ -95,13 +102,7 @@ inline Manifest manifest_for(Manifest manifest, int own, int parts) {
   detail::stable_sort(manifest.params, std::less(),
                       [&](const SavedParam& param) { return param.part != own; });
   drop_copies(manifest);
-  const std::size_t files = manifest.files.size();
-  const std::ptrdiff_t first = std::ssize(manifest.files) / parts * own;
-  std::ranges::rotate(manifest.files, manifest.files.begin() + first);
-  for (SavedParam& param : manifest.params) {
-    for (Piece& piece : param.pieces)
-      piece.file = (piece.file + files - static_cast<std::size_t>(first)) % files;
-  }
+  put_files_first(manifest, own);
   return manifest;
 }
 

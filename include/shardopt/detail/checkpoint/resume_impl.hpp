@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <optional>
 #include <set>
-#include <sstream>
 #include <string>
 #include <utility>
 #include <vector>
@@ -60,15 +59,14 @@ class Resumer {
   [[nodiscard]] std::set<std::string> names_of_other_parts() const {
     if (parts_.count() == 1) return {};
     const Model& model = state_.context.model;
-    std::string mine;
+    std::vector<std::string> mine;
     for (const SavedParam& param : list_params(model)) {
-      (mine += param.name) += '\0';
-      for (const std::string& alias : param.aliases) (mine += alias) += '\0';
+      mine.push_back(param.name);
+      mine.insert(mine.end(), param.aliases.begin(), param.aliases.end());
     }
     std::set<std::string> names;
     for (int part = 0; part < parts_.count(); ++part) {
-      std::istringstream theirs(parts_.text_of(part, call_, mine));
-      for (std::string name; std::getline(theirs, name, '\0');) {
+      for (const std::string& name : parts_.names_of(part, call_, mine)) {
         if (!model.find(name)) names.insert(name);
       }
     }

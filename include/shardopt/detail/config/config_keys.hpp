@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <functional>
 #include <numeric>
@@ -17,8 +18,18 @@
 
 namespace shardopt::detail::config {
 
-/// What tells such a note from the others.
 inline constexpr std::string_view unknown_key_note = " is not known, and has no effect";
+inline constexpr std::string_view unused_size_note = ", so it gives no shard_size";
+inline constexpr std::string_view unknown_machine_note =
+    " shards within a machine, but the file lacks num_processes or num_machines. It will shard "
+    "over all ranks, unless you give shard_size";
+
+/// Whether a note means that the job may not be the one that the file's writer wanted.
+inline bool is_warning(std::string_view note) {
+  return std::ranges::any_of(
+      std::array{unknown_key_note, unused_size_note, unknown_machine_note},
+      [&](std::string_view words) { return note.find(words) != std::string_view::npos; });
+}
 
 /// Levenshtein's.
 inline std::size_t edit_distance(std::string_view a, std::string_view b) {

@@ -96,19 +96,15 @@ class Resolver {
     Setting<int> size = keys_.get(shard_size_key, as_whole<int, 0>);
     if (size.value == 0) {
       if (!caller_.overrides.shard_size) {
-        config_.notes.push_back(
-            size.source +
-            " shards within a machine, but the file lacks num_processes or num_machines. "
-            "It will shard over all ranks, unless you give shard_size");
+        config_.notes.push_back(size.source + std::string(unknown_machine_note));
       }
       size = {};
     }
     int least_stage = 1;
-    for (const char* key :
-         {"zero_optimization.zero_hpz_partition_size", "zero_optimization.mics_shard_size"}) {
+    for (const auto& [key, least_size] : {std::pair("zero_optimization.zero_hpz_partition_size", 2),
+                                          {"zero_optimization.mics_shard_size", 1}}) {
       const Setting<int> given = keys_.get(key, as_whole<int, -1>);
-      if (given.value.value_or(0) < (std::string_view(key).ends_with("mics_shard_size") ? 1 : 2))
-        continue;
+      if (given.value.value_or(0) < least_size) continue;
       if (size.value && size.value != given.value) {
         fail<FileError>("{} is {}, but {} is {}. Remove one", given.source, *given.value,
                         size.source, *size.value);
@@ -117,8 +113,8 @@ class Resolver {
       least_stage = 3;
     }
     if (size.value && config_.stage.value.value_or(3) < least_stage) {
-      config_.notes.push_back(
-          formatted("{} has no effect below stage {}", size.source, least_stage));
+      config_.notes.push_back(formatted("{} has no effect below stage {}{}", size.source,
+                                        least_stage, unused_size_note));
       size = {};
     }
     config_.shard_size = caller_.apply(size, &ConfigValues::shard_size, true);

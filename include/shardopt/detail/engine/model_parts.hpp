@@ -71,6 +71,17 @@ class ModelParts {
     return broadcast_text(*column_, call.on_optimizer(number_), std::move(text), part);
   }
 
+  /// The same for a list of names, none of which holds a NUL.
+  [[nodiscard]] std::vector<std::string> names_of(int part, const Call& call,
+                                                  const std::vector<std::string>& mine) const {
+    std::string text;
+    for (const std::string& name : mine) (text += name) += '\0';
+    std::istringstream theirs(text_of(part, call, std::move(text)));
+    std::vector<std::string> names;
+    for (std::string name; std::getline(theirs, name, '\0');) names.push_back(name);
+    return names;
+  }
+
   /// The text of the grid's first rank.
   [[nodiscard]] std::string broadcast(const Call& call, std::string text) const {
     return broadcast_text(context_.group(), call, text_of(0, call, std::move(text)), 0);
@@ -140,16 +151,17 @@ class ModelParts {
       return formatted("{}{}{}", to_string(model.shape(param)), options.frozen ? ", frozen" : "",
                        options.replicated ? ", replicated" : "");
     };
-    std::string mine;
+    std::vector<std::string> mine;
     for (const ParamId param : model.params()) {
-      if (!model.options(param).replicated) continue;
-      for (const std::string& field : {model.name(param), kind_of(param)}) (mine += field) += '\0';
+      if (model.options(param).replicated)
+        mine.insert(mine.end(), {model.name(param), kind_of(param)});
     }
     std::string fault;
     for (int part = 0; part < count(); ++part) {
-      std::istringstream theirs(broadcast_text(*column_, call, mine, part));
-      for (std::string name, kind;
-           std::getline(theirs, name, '\0') && std::getline(theirs, kind, '\0');) {
+      const std::vector<std::string> theirs = names_of(part, call, mine);
+      for (std::size_t i = 0; i + 1 < theirs.size(); i += 2) {
+        const std::string& name = theirs[i];
+        const std::string& kind = theirs[i + 1];
         const std::optional<ParamId> param = model.find(name);
         if (!param) continue;
         if (part < own()) is_counted_[param->index()] = false;

@@ -28,6 +28,12 @@ inline constexpr std::int32_t norm_lanes = 1024;
 /// can so sum inside each 8-GPU machine first, and still get the bits of a single machine.
 inline constexpr int ranks_per_run = 8;
 
+/// A GPU sums at most this many sources. Their pointers are kernel arguments, limited to 4 KiB.
+inline constexpr int max_gpu_sources = 256;
+
+/// So many ranks can Reduction::exact sum over NCCL, where each source is the sum of a run.
+inline constexpr int max_exact_ranks = max_gpu_sources * ranks_per_run;
+
 inline constexpr int max_moments = 4;
 
 /// The work of one GPU block or one CPU task: up to `tile_elements` elements of one parameter.

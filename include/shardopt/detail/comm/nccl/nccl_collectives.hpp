@@ -51,12 +51,11 @@ class NcclCollectives final : public Collectives {
         place_(group.rank(), group.size(), spec.shard_size),
         ready_(device.make_event()),
         done_(2 * spec.max_transfers) {
-    constexpr int most = max_sources * ranks_per_run;
-    if (!native_ && std::max(place_.shard_size, place_.replicas) > most) {
+    if (!native_ && std::max(place_.shard_size, place_.replicas) > max_exact_ranks) {
       fail(
           "Reduction::exact serves up to {0} shard groups of up to {0} ranks, and there are {1} of "
           "{2}. Change shard_size, or use Reduction::native",
-          most, place_.replicas, place_.shard_size);
+          max_exact_ranks, place_.replicas, place_.shard_size);
     }
     for (const Scope scope : {Scope::shard_group, Scope::replicas}) {
       pipelines_.emplace_back(

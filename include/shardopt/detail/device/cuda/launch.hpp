@@ -9,9 +9,6 @@
 
 namespace shardopt::detail::gpu {
 
-/// The source pointers travel as kernel arguments, which are limited to 4 KiB.
-inline constexpr int max_sources = 256;
-
 /// If the job has no reports, each tile's sum of squares goes to `squares`. It launches at most
 /// `max_blocks` blocks, and so takes at most as many multiprocessors, unless that is 0.
 [[nodiscard]] cudaError_t launch_reduce(const ReduceJob& job, double* squares, cudaStream_t stream,
