@@ -54,6 +54,8 @@ if(SHARDOPT_BUILD_EXAMPLES)
     ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_gpt.sh $<TARGET_FILE:train_gpt> mpi ${mpiexec})
   add_mpi_test(preemption
     ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_gpt.sh $<TARGET_FILE:train_gpt> preemption ${mpiexec})
+  add_test(NAME network.train_gpt COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/network/train_gpt.sh $<TARGET_FILE:train_gpt>)
+  set_tests_properties(network.train_gpt PROPERTIES LABELS "network;slow" SKIP_RETURN_CODE 77 TIMEOUT 120)
   if(TARGET train_diffusion)
     add_mpi_test(train_diffusion
       ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_diffusion_mpi.sh $<TARGET_FILE:train_diffusion> ${mpiexec})
