@@ -11,7 +11,9 @@ target_include_directories(shardopt_shardopt
   PRIVATE ${PROJECT_SOURCE_DIR}/kernels/cpu ${shardopt_rules_folder})
 target_link_libraries(shardopt_shardopt PUBLIC fmt::fmt Threads::Threads PRIVATE hwy::hwy)
 
-set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -O3)
+# In the sanitizers' presets, ASan checks the kernels' pointers. UBSan doing so too takes minutes to compile.
+set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS
+  "$<IF:$<CONFIG:Sanitize>,-fno-sanitize=null$<COMMA>alignment$<COMMA>pointer-overflow$<COMMA>object-size,-O3>")
 # Highway picks the instruction set at run time, and its version 1.0 rejects some -march=native.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   target_compile_options(shardopt_shardopt PRIVATE -march=x86-64)

@@ -17,8 +17,8 @@ target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC shardopt::checkpoint doctest::doctest)
 target_compile_definitions(test_support
   PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS SHARDOPT_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
-# Tests spend longer in the compiler than running. The reference's sums must not be contracted.
-target_compile_options(test_support PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-O1 -ffp-contract=off>)
+# The reference's sums must not be contracted.
+target_compile_options(test_support PRIVATE -O1 PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 shardopt_set_warnings(test_support)
 set_target_properties(test_support PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
 set_source_files_properties(support/main.cpp PROPERTIES COMPILE_OPTIONS -O0)
@@ -28,11 +28,12 @@ set_source_files_properties(support/elements.cpp support/reference_rules.cpp PRO
 add_custom_target(quick_tests)
 
 # shardopt_add_test_program(<name> [SLOW] SOURCES ... LIBRARIES ...)
-# Its files are compiled as one, since most of their time goes into the same headers.
+# Its files are compiled as one and unoptimised, since most spend longer in the compiler than running.
 function(shardopt_add_test_program name)
   cmake_parse_arguments(PARSE_ARGV 1 arg SLOW "" "SOURCES;LIBRARIES")
   shardopt_add_program(${name} SOURCES ${arg_SOURCES} LIBRARIES test_support ${arg_LIBRARIES})
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+  target_compile_options(${name} PRIVATE -O0)
   if(NOT arg_SLOW)
     add_dependencies(quick_tests ${name})
   endif()
@@ -60,10 +61,10 @@ endfunction()
 
 shardopt_add_suite(core LIBRARIES shardopt::eigen hwy::hwy)
 shardopt_add_rule(core_tests test::Clipped support/own_rule.hpp)
+set_source_files_properties(core/cpu_kernels_test.cpp PROPERTIES COMPILE_OPTIONS -O1)
 shardopt_add_suite(checkpoint)
 set_tests_properties(core.conformance checkpoint.soak PROPERTIES COST 100)  # The longest start first.
 shardopt_add_suite(config LIBRARIES shardopt::config)
-target_compile_options(config_tests PRIVATE -O0)
 shardopt_add_suite(crash LIBRARIES ${CMAKE_DL_LIBS})
 add_library(counted_heap OBJECT support/counted_heap.cpp)
 target_include_directories(counted_heap PRIVATE .)
@@ -72,11 +73,10 @@ shardopt_set_warnings(counted_heap)
 shardopt_add_suite(heap LIBRARIES counted_heap)
 shardopt_add_suite(vast SLOW)
 target_sources(vast_tests PRIVATE vast/folded_heap.cpp)
+target_compile_options(vast_tests PRIVATE -O1)
 shardopt_add_suite(scenarios LIBRARIES counted_heap shardopt::config)
-target_compile_options(scenarios_tests PRIVATE -O0)
 
 shardopt_add_suite(docs LIBRARIES shardopt::config)
-target_compile_options(docs_tests PRIVATE -O0)
 add_test(NAME headers.layers COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/headers/layers.sh)
 add_test(NAME docs.snippets COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/docs/snippets.sh)
 foreach(component IN ITEMS mpi cuda)
@@ -94,7 +94,6 @@ endif()
 
 if(TARGET shardopt::libtorch)
   shardopt_add_suite(libtorch SLOW LIBRARIES shardopt::libtorch)
-  target_compile_options(libtorch_tests PRIVATE -O0)
 endif()
 
 # The compiler as someone with no build system calls it.
@@ -137,7 +136,6 @@ if(SHARDOPT_BUILD_TOOLS)
   shardopt_add_suite(command)
   add_dependencies(command_tests shardopt_command)
   target_sources(command_tests PRIVATE command/run.cpp)
-  target_compile_options(command_tests PRIVATE -O0)
   target_compile_definitions(command_tests PRIVATE SHARDOPT_COMMAND="$<TARGET_FILE:shardopt_command>")
   add_subdirectory(fuzz)
 endif()

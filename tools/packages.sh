@@ -40,6 +40,9 @@ need_python_packages() {
     echo "$*" >"$folder/installed"
   fi
   PATH=$folder/bin:$PATH
+  # pip compiled nothing, so Python must keep what it compiles, or each import takes seconds more.
+  unset PYTHONDONTWRITEBYTECODE
+  export PYTHONPYCACHEPREFIX=$PWD/build/pycache
 }
 
 # need_conda_package FOLDER PACKAGE FILE

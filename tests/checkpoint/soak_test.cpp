@@ -101,6 +101,7 @@ class Soak {
 TEST_CASE("a run that is saved, crashed and resumed by random jobs matches the reference") {
   std::uint64_t first = 0;
   std::uint64_t count = full_run() ? 500 : 60;
+  if (sampled_run()) count = 20;
   if (const char* given = std::getenv("SHARDOPT_SEEDS"))  // NOLINT(concurrency-mt-unsafe)
     REQUIRE(static_cast<bool>(std::istringstream(given) >> first >> count));
   for (std::uint64_t seed = first; seed < first + count; ++seed) {

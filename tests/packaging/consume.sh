@@ -139,8 +139,9 @@ subdirectory() {
 # A second file exposes a missing `inline`.
 bare() {
   echo '#include <shardopt/shardopt.hpp>' >second.cpp
-  for compiler in g++ clang++-19; do
-    $compiler -std=c++20 -O2 "${warnings[@]}" -I "$root/include" "${eigen[@]}" quickstart.cpp second.cpp -lfmt
+  # Only g++ has warnings that depend on the optimiser.
+  for compiler in 'g++ -O2' clang++-19; do
+    $compiler -std=c++20 "${warnings[@]}" -I "$root/include" "${eigen[@]}" quickstart.cpp second.cpp -lfmt
     learns ./a.out
   done
 }

@@ -32,6 +32,12 @@ inline bool full_run() {
   return std::getenv("SHARDOPT_TEST_FULL") != nullptr;  // NOLINT(concurrency-mt-unsafe)
 }
 
+/// Whether a sweep of policies and devices may play only a sample, as under the sanitizers.
+inline bool sampled_run() {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe)
+  return std::getenv("SHARDOPT_TEST_SAMPLE") != nullptr && !full_run();
+}
+
 /// Two units of one parameter each, long enough to reach three ranks.
 struct TwoUnits {
   static constexpr std::size_t size = 700;

@@ -7,6 +7,8 @@
 #include <map>
 #include <set>
 
+#include "support/checks.hpp"
+
 namespace test {
 namespace {
 
@@ -249,8 +251,10 @@ void check_conformance(const Script& script, int ranks, const std::vector<Polici
                        const std::vector<Machine>& machines) {
   const bool stages_differ = has_repeated_contributions(script);
   std::map<bool, Outcome> first_of_family;
+  static std::uint64_t turn = 0;
   for (const Policies& chosen : policies) {
     for (const Machine& machine : machines) {
+      if (sampled_run() && !first_of_family.empty() && mix(++turn) % 5 != 0) continue;
       INFO(to_string(chosen), " on ", ranks, " ranks of ", machine.name, ", seed ", script.seed);
       const Outcome outcome = play(script, ranks, chosen, machine);
       const auto [first, is_first] =
