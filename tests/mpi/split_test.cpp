@@ -24,6 +24,7 @@ TEST_CASE("the trainer's own communicators serve as the parts") {
   opt->set_all(0);
   opt->contribute(m.a, 1);
   CHECK(opt->step().grad_norm == doctest::Approx(std::sqrt(2 * TwoUnits::size)));
+  MPI_Barrier(world());  // Or the failure may reach ranks that are still in that step.
   if (world_rank() == 3) return data.process_group()->fail("bad label");
   check_error<so::GroupError>([&] { opt->step(); }, {"bad label"});
 }
