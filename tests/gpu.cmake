@@ -54,6 +54,7 @@ foreach(suite IN LISTS suites)
         ENVIRONMENT GPUSIM_ORDER=${order} GPUSIM_ARCH=${arch})
     endforeach()
   endforeach()
+  shardopt_mark_slow(gpusim.${suite}.lazy.sm_75 gpusim.${suite}.newest.sm_90)
   add_gpu_test(${suite} ${suite}_tests)
 endforeach()
 shardopt_add_rule(gpu_tests test::Clipped support/own_rule.hpp CUDA)
@@ -106,12 +107,13 @@ set_tests_properties(gpusim.no_gpu PROPERTIES PASS_REGULAR_EXPRESSION "there is 
 set_tests_properties(gpusim.no_driver PROPERTIES PASS_REGULAR_EXPRESSION "there is no NVIDIA driver")
 
 if(SHARDOPT_BUILD_EXAMPLES)
-  add_dependencies(quick_tests train_spirals)
   add_simulated_test(train_spirals COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_spirals.sh
     $<TARGET_FILE:train_spirals> ${shardopt_with_nccl} ENVIRONMENT GPUSIM_ORDER=newest)
+  shardopt_mark_slow(gpusim.train_spirals)
   if(shardopt_with_nccl AND TARGET shardopt::mpi)
     add_simulated_test(train_spirals.mpi COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_spirals_mpi.sh
       $<TARGET_FILE:train_spirals> ${mpiexec} ENVIRONMENT ${mpi_environment})
+    shardopt_mark_slow(gpusim.train_spirals.mpi)
   endif()
 endif()
 if(TARGET gpt_cuda)

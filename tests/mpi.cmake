@@ -36,7 +36,7 @@ add_mpi_job(shortage 2)
 add_mpi_job(finalize 2)
 add_mpi_job(lifetime 2)
 add_mpi_job(standard 2)
-shardopt_mark_slow(mpi.conformance.17 mpi.shortage.2)
+shardopt_mark_slow(mpi.conformance.6 mpi.conformance.17 mpi.memory.2 mpi.shortage.2)
 set_tests_properties(mpi.shortage.2 PROPERTIES PROCESSORS 1 COST 100)  # It mostly waits for timeouts.
 
 if(SHARDOPT_BUILD_TOOLS)
@@ -54,6 +54,7 @@ if(SHARDOPT_BUILD_EXAMPLES)
     ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_gpt.sh $<TARGET_FILE:train_gpt> mpi ${mpiexec})
   add_mpi_test(preemption
     ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_gpt.sh $<TARGET_FILE:train_gpt> preemption ${mpiexec})
+  shardopt_mark_slow(mpi.preemption)
   add_test(NAME network.train_gpt COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/network/train_gpt.sh $<TARGET_FILE:train_gpt>)
   set_tests_properties(network.train_gpt PROPERTIES LABELS "network;slow" SKIP_RETURN_CODE 77 TIMEOUT 120)
   if(TARGET train_diffusion)
