@@ -1,5 +1,7 @@
 """Five ways in which people fine-tune a text-to-image model with accelerate, scaled down."""
 
+import ctypes
+import gc
 import json
 
 import diffusers
@@ -224,8 +226,11 @@ def test_a_frozen_encoder_is_sharded_beside_an_average_and_a_clash_of_precisions
     assert loss == pytest.approx(pipeline.loss(9, 0).item(), rel=1e-4)
 
 
-def anonymous_bytes():
-    """A page that several ranks map counts once among them."""
+def anonymous_bytes(accelerator):
+    """What is in use. A page that several ranks map counts once among them."""
+    gc.collect()  # Its first pass copies the pages that a forked process shares.
+    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps a varying share of what autograd has freed.
+    accelerator.wait_for_everyone()
     with open("/proc/self/smaps_rollup") as file:
         return sum(
             1024 * int(line.split()[1])
@@ -238,8 +243,7 @@ def measure_memory(rank, path):
     accelerator = Accelerator(config=path, gradient_accumulation_steps=4, mixed_precision="bf16")
     with torch.device("meta"):
         layers = torch.nn.ModuleList(FeedForward(192) for _ in range(64))
-    accelerator.wait_for_everyone()
-    before = anonymous_bytes()
+    before = anonymous_bytes(accelerator)
     _, optimizer = accelerator.prepare(layers, adamw(layers.parameters()))
     opt = optimizer.sharded
     opt.load_weights(path.with_name("weights.safetensors"))
@@ -251,8 +255,7 @@ def measure_memory(rank, path):
             accelerator.backward(x.sum())
             optimizer.step()
     assert opt.step_count == 1
-    accelerator.wait_for_everyone()
-    measured = anonymous_bytes() - before
+    measured = anonymous_bytes(accelerator) - before
     accelerator.wait_for_everyone()
     return opt.memory().device_bytes, measured, opt.config
 
@@ -268,9 +271,9 @@ def test_stage_3_takes_less_memory_than_stage_2_and_the_command_line_wins(tmp_pa
             f"{stage}\n  gradient_accumulation_steps: 1\n"
         )
         results = run(6, measure_memory, path)
-        print(results)
         planned.append(results[0][0])
         measured.append(sum(each[1] for each in results) / 6)
     assert planned[1] < 0.8 * planned[0]
     assert measured[0] - measured[1] == pytest.approx(planned[0] - planned[1], rel=0.1)
+    assert measured == pytest.approx(planned, rel=0.25)
     assert "override" in results[0][2]
