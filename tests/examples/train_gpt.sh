@@ -28,6 +28,7 @@ refused() {
 
 case $2 in
   demo)
+    [[ -v SHARDOPT_TEST_FULL ]] || exit 77 # It takes a minute of both cores.
     "$program" | tee "$work/log"
     if grep '^note:' "$work/log"; then exit 1; fi
     awk '/^stage [0-3] .*%/ { size[$2] = $3 * ($4 == "MiB" ? 1024 : 1) }
