@@ -6,7 +6,7 @@ corpus=$1/corpus/$2
 mkdir -p "$corpus"
 case $2 in
   safetensors) seeds=("$tests/fixtures/pretrained") ;;
-  manifest) seeds=("$tests/fixtures/format-1") ;;
+  manifest) seeds=("$tests"/fixtures/format-*) ;;
   *) seeds=("$tests/fuzz/seeds/$2") ;;
 esac
 if FUZZ_READER=$2 "$1/bin/fuzz_readers" -max_total_time="$3" -max_len=4096 -timeout=10 \
