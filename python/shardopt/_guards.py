@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from shardopt._native import UsageError
-from shardopt._torch_private import without_subclass_hooks
+from shardopt._torch_private import is_compiling, without_subclass_hooks
 
 _VIEWS = frozenset({"data", "detach"})
 _PROPERTIES_WITH_VALUES = frozenset(
@@ -71,7 +71,7 @@ class Guard(torch.Tensor):
         self.refuse()
 
     def refuse(self) -> NoReturn:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             raise UsageError("torch.compile cannot trace a sharded model. Run it uncompiled")
         raise UsageError(self.refusal)
 

@@ -10,6 +10,7 @@ SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Te
 
 try:
     _c10d = torch._C._distributed_c10d
+    _compile_context = torch._guards.CompileContext.try_get
     _graph_task_id = torch._C._current_graph_task_id
     _top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
     _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
@@ -26,6 +27,11 @@ def gloo_backend(group: dist.ProcessGroup) -> Any:
     """Collective. One of our own, which outlasts `destroy_process_group`."""
     store = _c10d.PrefixStore("shardopt/", group.get_group_store())
     return _c10d.ProcessGroupGloo(store, group.rank(), group.size())
+
+
+def is_compiling() -> bool:
+    """In PyTorch 2.11 the public call is False while the compiler inspects its inputs."""
+    return torch.compiler.is_compiling() or _compile_context() is not None
 
 
 def is_in_backward() -> bool:
