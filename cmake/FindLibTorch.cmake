@@ -25,6 +25,15 @@ if(NOT LibTorch_FOUND OR TARGET LibTorch::LibTorch)
   return()
 endif()
 add_library(LibTorch::LibTorch INTERFACE IMPORTED)
+# conda's LibTorch needs the newer C++ library that comes with it.
+get_filename_component(_libtorch_folder "${LibTorch_torch_LIBRARY}" DIRECTORY)
+set(_libtorch_cxx -lstdc++)
+if(EXISTS ${_libtorch_folder}/libstdc++.so)
+  set(_libtorch_cxx ${_libtorch_folder}/libstdc++.so)
+endif()
+# The C++ library must come first. PyTorch's own build of 2.11 exports a copy of
+# std::filesystem::remove_all that crashes, and a save calls that.
+target_link_options(LibTorch::LibTorch INTERFACE LINKER:--push-state,--no-as-needed,${_libtorch_cxx},--pop-state)
 if(TARGET torch)
   target_link_libraries(LibTorch::LibTorch INTERFACE torch)
   return()
@@ -36,8 +45,3 @@ target_include_directories(LibTorch::LibTorch
 target_link_libraries(LibTorch::LibTorch INTERFACE
   "-Wl,--push-state,--no-as-needed,${LibTorch_torch_LIBRARY},--pop-state"
   ${LibTorch_torch_cpu_LIBRARY} ${LibTorch_c10_LIBRARY})
-# conda's LibTorch needs the newer C++ library that comes with it.
-get_filename_component(_libtorch_folder ${LibTorch_torch_LIBRARY} DIRECTORY)
-if(EXISTS ${_libtorch_folder}/libstdc++.so)
-  target_link_libraries(LibTorch::LibTorch INTERFACE ${_libtorch_folder}/libstdc++.so)
-endif()
