@@ -62,8 +62,6 @@ endfunction()
 shardopt_add_suite(core LIBRARIES shardopt::eigen hwy::hwy)
 shardopt_add_rule(core_tests test::Clipped support/own_rule.hpp)
 set_source_files_properties(core/cpu_kernels_test.cpp PROPERTIES COMPILE_OPTIONS -O1)
-# A failed group keeps its buffers if a transport's call does not return. core.hybrid checks a sound one for leaks.
-set_tests_properties(core.own_transport core.model_parallel PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
 shardopt_add_suite(checkpoint)
 set_tests_properties(core.conformance checkpoint.soak PROPERTIES COST 100)  # The longest start first.
 shardopt_add_suite(config LIBRARIES shardopt::config)
