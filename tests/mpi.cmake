@@ -56,7 +56,7 @@ if(SHARDOPT_BUILD_EXAMPLES)
     ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_gpt.sh $<TARGET_FILE:train_gpt> preemption ${mpiexec})
   shardopt_mark_slow(mpi.preemption)
   add_test(NAME network.train_gpt COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/network/train_gpt.sh $<TARGET_FILE:train_gpt>)
-  set_tests_properties(network.train_gpt PROPERTIES LABELS "network;slow" SKIP_RETURN_CODE 77 TIMEOUT 120)
+  set_tests_properties(network.train_gpt PROPERTIES LABELS "network;slow" SKIP_RETURN_CODE 77)
   if(TARGET train_diffusion)
     add_mpi_test(train_diffusion
       ${CMAKE_CURRENT_SOURCE_DIR}/examples/train_diffusion_mpi.sh $<TARGET_FILE:train_diffusion> ${mpiexec})

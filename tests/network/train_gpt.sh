@@ -21,5 +21,7 @@ until [[ -s $work/cut ]]; do
   sleep 0.1
 done
 ip -n "${machines[1]}" link set data down
+cut_at=$SECONDS
 if wait $job; then exit 1; fi
 grep -o 'timeout: rank .* waited 5 s for rank ., rank ., which did not answer.*' "$work/log"
+((SECONDS - cut_at < 15)) # The timeout of 5 s, and mpirun's own end.
