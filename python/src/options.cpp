@@ -138,12 +138,7 @@ void bind_options(nb::module_& module) {
       .def("settings", settings_of)
       .def("options", [](const so::Config& self) { return so::options_of(self); })
       .def("warnings",
-           [](const so::Config& self) {
-             std::vector<std::string> warnings;
-             std::ranges::copy_if(self.notes, std::back_inserter(warnings),
-                                  so::detail::config::is_warning);
-             return warnings;
-           })
+           [](const so::Config& self) { return so::detail::config::warnings_among(self.notes); })
       .def("__str__", [](const so::Config& self) { return to_string(self); });
 }
 

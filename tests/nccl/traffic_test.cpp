@@ -133,13 +133,12 @@ struct HybridStep final : GradientSink {
   static constexpr int micro_batches = 4;
 
   HybridStep(const so::Model& model, int ranks, int shard_size)
-      : layout(model, ranks), place(0, ranks, shard_size) {
+      : config(values_of<so::Stage3, so::Bf16, so::NoOffload>(so::Adam()), model, {},
+               {0, ranks, shard_size}, {so::DeviceKind::cuda, so::TransportKind::nccl}) {
     MemoryPlanner planner;
     planner.reserve(Arena::shared, &so::MemoryUse::buffers,
-                    4 * layout.largest_trainable_shard * ranks);
+                    4 * config.layout.largest_trainable_shard * ranks);
     CollectivesSpec spec{.max_transfers = 4, .shard_size = shard_size};
-    const EngineConfig config(values_of<so::Stage3, so::Bf16, so::NoOffload>(so::Adam()), model, {},
-                              place, {so::DeviceKind::cuda, so::TransportKind::nccl});
     reserve_staging(config, planner, so::DType::bf16, spec);
     spec.shared_bytes = planner.bytes(Arena::shared);
     LoneRank group(ranks);
@@ -149,9 +148,9 @@ struct HybridStep final : GradientSink {
     gpu::CudaContext device(so::cuda::device(0));
     gpu::NcclCollectives collectives(group, nccl, device, spec);
     for (const Scope scope : {Scope::shard_group, Scope::replicas})
-      nccl.add(Call("test"), place.team(scope));
+      nccl.add(Call("test"), config.team(scope));
     in_group = count(collectives, Scope::shard_group, micro_batches, 2);
-    if (place.is_hybrid()) across = count(collectives, Scope::replicas, 1, 1);
+    if (config.is_hybrid()) across = count(collectives, Scope::replicas, 1, 1);
   }
 
   gpusim::Counts count(Collectives& collectives, Scope scope, int passes, int gathers) {
@@ -159,9 +158,9 @@ struct HybridStep final : GradientSink {
     std::byte* memory = collectives.memory();
     take_counts();
     for (int pass = 0; pass < passes; ++pass) {
-      for (std::size_t unit = 0; unit < layout.units.size(); ++unit) {
+      for (std::size_t unit = 0; unit < config.layout.units.size(); ++unit) {
         const std::int64_t elements =
-            (is_group ? place.replicas : 1) * layout.units[unit].trainable_shard;
+            (is_group ? config.replicas : 1) * config.layout.units[unit].trainable_shard;
         for (int gather = 0; gather < gathers; ++gather)
           collectives.start(AllGather{memory, memory, 2 * elements, scope}, Stream::trainer);
         collectives.start(ReduceScatter{memory, is_group ? so::DType::bf16 : so::DType::fp32,
@@ -175,8 +174,7 @@ struct HybridStep final : GradientSink {
 
   void receive(std::size_t, Range, const Sources&) override {}
 
-  Layout layout;
-  Coordinates place;
+  EngineConfig config;
   gpusim::Counts in_group{};
   gpusim::Counts across{};
 };
@@ -205,7 +203,7 @@ TEST_CASE("a hybrid step sends its gradients out of the group once, in few launc
     const so::Model model = read_shapes(name);
     const HybridStep step(model, ranks, shard_size);
     const std::int64_t replicas = ranks / shard_size;
-    const std::int64_t shard = step.layout.trainable_shards;
+    const std::int64_t shard = step.config.layout.trainable_shards;
     // The simulator takes each 8 members of a communicator for a machine.
     CHECK(step.across.bytes_within_machine == 4 * shard * (replicas > 1 ? replicas * 7 / 8 : 0));
     CHECK(step.across.bytes_between_machines ==

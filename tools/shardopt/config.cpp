@@ -43,7 +43,7 @@ void show_config(const std::string& file, const so::ConfigValues& overrides, boo
 so::Config read_plan_config(const std::string& file, const so::ConfigValues& overrides,
                             std::vector<std::string>& notes) {
   so::Config config = so::read_config(file, overrides);
-  std::ranges::copy_if(config.notes, std::back_inserter(notes), so::detail::config::is_warning);
+  std::ranges::copy(so::detail::config::warnings_among(config.notes), std::back_inserter(notes));
   return config;
 }
 

@@ -24,11 +24,14 @@ inline constexpr std::string_view unknown_machine_note =
     " shards within a machine, but the file lacks num_processes or num_machines. It will shard "
     "over all ranks, unless you give shard_size";
 
-/// Whether a note means that the job may not be the one that the file's writer wanted.
-inline bool is_warning(std::string_view note) {
-  return std::ranges::any_of(
-      std::array{unknown_key_note, unused_size_note, unknown_machine_note},
-      [&](std::string_view words) { return note.find(words) != std::string_view::npos; });
+/// The notes which mean that the job may not be the one that the file's writer wanted.
+inline std::vector<std::string> warnings_among(std::vector<std::string> notes) {
+  std::erase_if(notes, [](std::string_view note) {
+    return std::ranges::none_of(
+        std::array{unknown_key_note, unused_size_note, unknown_machine_note},
+        [&](std::string_view words) { return note.find(words) != std::string_view::npos; });
+  });
+  return notes;
 }
 
 /// Levenshtein's.
