@@ -51,6 +51,7 @@ void update(benchmark::State& state) {
   };
 
   kernel();  // Adam's first step moves a weight by the rate.
+  // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): size is never 0
   require_answer("the weight", static_cast<float>(weights.data()[size - 1]),
                  1 - (0.125 * 0.5) - 0.125);
   BesideProbe timer;

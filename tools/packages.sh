@@ -23,9 +23,12 @@ need_packages() {
     fi
     as_root=(sudo)
   fi
-  "${as_root[@]}" apt-get update -qq
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -y -qq --no-install-recommends "${missing[@]}"
+  {
+    flock 9 # apt refuses to run twice at once, and two of our commands may.
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+      apt-get install -y -qq --no-install-recommends "${missing[@]}"
+  } 9<tools/packages.sh
 }
 
 # Makes build/venv-NAME with the given PyPI packages, and puts it first on PATH.
