@@ -18,6 +18,7 @@ from shardopt._launch import together
 from shardopt._native import UsageError
 from shardopt._params import Param, Unit
 from shardopt._passes import Passes
+from shardopt._tied import sum_in_place
 from shardopt._torch_private import own_parameters
 from shardopt._units import Division
 
@@ -166,14 +167,18 @@ class ShardedModel:
     def _attach(self) -> None:
         before = torch.compiler.disable(self.passes.before_module)
         after = torch.compiler.disable(self.passes.after_module)
+        in_place = torch.compiler.disable(sum_in_place)
         copies: weakref.WeakValueDictionary[tuple[int, int], torch.Tensor] = (
             weakref.WeakValueDictionary()
         )
+        tied = {param.tensor for param in self.params if len(param.names) > 1}
         for module in self.passes.needs:
             self._handles.append(
                 module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
             )
             self._handles.append(module.register_forward_hook(after, always_call=True))
+            if isinstance(module, nn.Linear) and not tied.isdisjoint(module.parameters(False)):
+                self._handles.append(module.register_forward_hook(in_place))
             self._handles.append(
                 module.register_state_dict_post_hook(
                     functools.partial(self._fill_state_dict, copies)
