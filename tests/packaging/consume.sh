@@ -153,7 +153,7 @@ components() {
   if has mpi; then
     names+=(mpi)
     # The value says that the library is for another MPI, which must bring in the headers too.
-    read -ra flags < <(pkg-config --cflags --libs mpi-cxx | sed 's/-I/-isystem/g')
+    read -ra flags < <(pkg-config --cflags --libs mpi-c | sed 's/-I/-isystem/g')
     flags+=(-DOMPI_SKIP_MPICXX -DSHARDOPT_COMPILED_MPI=2)
   fi
   if has nccl; then
