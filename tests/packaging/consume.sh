@@ -22,7 +22,7 @@ export CUDAARCHS=90-virtual OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONF
 [[ -s $build/components.txt ]]
 has() { grep -qx "$1" "$build/components.txt"; }
 configure() { cmake -S consumer -B out -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON "$@"; }
-learns() { "$1" | awk '{ print } NR == 1 { first = $NF } END { exit !(NR == 6 && $NF < first / 20) }'; }
+learns() { "$1" | awk -f "$root/tests/packaging/learns.awk"; }
 on_simulator() { LD_LIBRARY_PATH=$build/gpusim "$@"; }
 
 # fails_with TEXT COMMAND...

@@ -33,7 +33,7 @@ in_fresh_system() {
   rm -rf --one-file-system "$work/system"
 }
 
-learns="awk '{ print } NR == 1 { first = \$NF } END { exit !(NR == 6 && \$NF < first / 20) }'"
+learns='awk -f tests/packaging/learns.awk'
 install='apt-get update -qq; apt-get install -y -qq'
 train="torchrun --master-addr 127.0.0.1 --nproc-per-node 2 examples/python/quickstart.py | $learns"
 
