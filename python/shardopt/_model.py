@@ -217,7 +217,8 @@ class ShardedModel:
             ):
                 continue
             copy = copies.get((id(state), param.index))
-            if copy is None:
+            # A new dictionary may have the id of an earlier one.
+            if not any(each is copy for each in state.values()) or copy is None:
                 lease = self._engine.open(param.unit.index, False, False)
                 try:
                     copy = copies[id(state), param.index] = param.view(lease, False).to(

@@ -223,3 +223,12 @@ def test_compiling_is_refused_by_name():
     model, _ = sharded()
     with pytest.raises(RuntimeError, match="cannot trace a sharded model"):
         toy_loss(torch.compile(model, backend="eager"), 0, 0)
+
+
+def test_a_state_dict_is_current_while_tensors_of_earlier_ones_are_held():
+    model, opt = sharded()
+    held = []
+    for step in range(40):
+        train(opt, model, [step])
+        held.append(model.state_dict()["embed.weight"])
+        assert_close(held[-1], opt.master_weight("embed.weight"), 0)
