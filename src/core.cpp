@@ -3,6 +3,7 @@
 #include "shardopt/detail/comm/threads/run_ranks_impl.hpp"
 #include "shardopt/detail/engine/between_steps_impl.hpp"
 #include "shardopt/detail/engine/engine_impl.hpp"
+#include "shardopt/detail/engine/shards_impl.hpp"
 #include "shardopt/detail/engine/whole_tensors_impl.hpp"
 
 namespace shardopt::detail {

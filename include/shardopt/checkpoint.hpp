@@ -77,6 +77,11 @@ std::optional<Resumed> resume(Optimizer& optimizer, const std::filesystem::path&
                                      options);
 }
 
+/// Local. One of the `SaveOptions::arrays` that a rank saved into `Resumed::folder`. With model
+/// parallelism the ranks count part by part. Throws FileError.
+SHARDOPT_STD_LAYOUT std::string read_saved_array(const std::filesystem::path& folder, int rank,
+                                                 const std::string& name);
+
 /// As `set_weight` for every parameter, from a safetensors file, an index of several, their folder,
 /// or what `resume` takes. A module's buffers are loaded too. Each rank reads its own part, so all
 /// must see `path`. Only a read that fails after it has succeeded once leaves weights partly

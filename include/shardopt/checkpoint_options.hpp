@@ -2,10 +2,13 @@
 
 // The arguments and results of the functions in <shardopt/checkpoint.hpp>.
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -25,6 +28,9 @@ struct SaveOptions {
   bool frozen = true;
   /// `keep` never removes a step that is a multiple of this.
   std::optional<std::int64_t> keep_every{};
+  /// More of this rank's own bytes, of any size, in host or device memory. They are borrowed for
+  /// the call. `resume` verifies them, and leaves the reading to `read_saved_array`.
+  std::map<std::string, std::span<const std::byte>> arrays{};
 };
 
 struct CheckpointInfo {
@@ -95,6 +101,7 @@ struct ExportOptions {
   std::string prefix{};
   /// Leaves out frozen parameters, and a module's buffers.
   bool trainable_only = false;
+  /// Integer weights keep their own.
   DType dtype = DType::fp32;
   /// Exports the moving average instead of the master weights.
   bool ema = false;

@@ -116,6 +116,8 @@ struct Config {
   Setting<bool> lean{};
   /// As in Options. It has no value unless the file or the caller gives one.
   Setting<int> shard_size{};
+  /// Whether the file has an `optimizer` section, which then wins over the program's optimizer.
+  bool has_optimizer = false;
 
   /// Calls `visit(name, setting)` for each setting, under its member's name.
   template <class Visitor>

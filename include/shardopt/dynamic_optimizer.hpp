@@ -20,6 +20,7 @@
 #include "shardopt/policy_choice.hpp"
 #include "shardopt/precision/precisions.hpp"
 #include "shardopt/rule/adam.hpp"
+#include "shardopt/shard.hpp"
 #include "shardopt/snapshot.hpp"
 #include "shardopt/step.hpp"
 #include "shardopt/tensor_view.hpp"
@@ -68,10 +69,10 @@ class DynamicOptimizer {
 
   /// Collective. Copies rank 0's values, which may be on the CPU or the optimizer's device; the
   /// other ranks may pass a null pointer. The EMA restarts from them, and moments stay as they are.
-  /// No lease may be open. All ranks throw UsageError for a value that is not finite in the compute
-  /// type, but a frozen parameter may hold infinities.
+  /// No lease may be open. All ranks throw UsageError for a value that is not finite in the
+  /// parameter's type, but a frozen parameter may hold infinities.
   template <class T>
-    requires Element<std::remove_const_t<T>>
+    requires Stored<std::remove_const_t<T>>
   void set_weight(ParamId param, const TensorView<T>& values,
                   const SetWeightOptions& options = {}) {
     untyped_engine()->set_weight(param, detail::UntypedView::of(values), options.keep_ema);
@@ -168,6 +169,35 @@ class DynamicOptimizer {
   [[nodiscard]] Snapshot<compute_type> snapshot(const SnapshotOptions& options = {}) {
     return Snapshot<compute_type>(untyped_engine()->snapshot(options));
   }
+
+  // Working on this rank's shards, as a rule of the trainer's own or a clamp does. A slot is one of
+  // `shardopt::slot`, or a moment's name. Call `synchronize` or `reduce_gradients` first. The
+  // shards may then be read and written on the trainer's stream, until the next lease opens or
+  // ends, or the next step.
+
+  /// Collective, with no lease open. Finishes summing the gradients, and returns the L2 norm of the
+  /// sums. `step` applies the sums as the trainer leaves them, and later leases add to them. Below
+  /// stage 2 it needs `keeps_gradient_sums`.
+  double reduce_gradients() { return untyped_engine()->reduce_gradients(); }
+
+  /// After that, and alike on all ranks. Without a gradient a parameter is not updated, and its sum
+  /// becomes 0.
+  void set_has_gradient(ParamId param, bool has) { untyped_engine()->set_has_gradient(param, has); }
+
+  /// Local. A frozen parameter has only a master, which may be its weight.
+  [[nodiscard]] Shard shard(ParamId param, std::string_view slot) const {
+    return untyped_engine()->shard(param, slot);
+  }
+  /// Local. Copies of that shard in host memory, however it is stored.
+  void read_shard(ParamId param, std::string_view slot, std::span<float> values) const {
+    untyped_engine()->read_shard(param, slot, values);
+  }
+  void write_shard(ParamId param, std::string_view slot, std::span<const float> values) {
+    untyped_engine()->write_shard(param, slot, values);
+  }
+
+  /// Collective. It must follow writes to masters, and makes leases show them, even open ones.
+  void publish(std::span<const ParamId> written) { untyped_engine()->publish(written); }
 
   // The rest is local.
 

@@ -73,6 +73,11 @@ class UntypedLease {
 
  protected:
   template <class U>
+  void require_type(ParamId param) const {
+    detail::require_type(engine().model(), param, engine().type(param), dtype_of<U>);
+  }
+
+  template <class U>
   [[nodiscard]] TensorView<U> view(ParamId param, U* data) const {
     return {data, engine().model().shape(param), engine().options().device};
   }
@@ -101,15 +106,21 @@ class Lease : public UntypedLease {
   using UntypedLease::UntypedLease;
 
   /// The whole tensor, valid until the lease ends. Throws UsageError if `param` is of another unit.
-  [[nodiscard]] TensorView<const T> weight(ParamId param) const& {
-    return view(param, static_cast<const T*>(weight_data(param)));
+  /// For one with a `ParamOptions::type` of its own, `U` must name that.
+  template <Stored U = T>
+  [[nodiscard]] TensorView<const U> weight(ParamId param) const& {
+    require_type<U>(param);
+    return view(param, static_cast<const U*>(weight_data(param)));
   }
   /// The view would outlive a temporary lease. Give the lease a name.
-  [[nodiscard]] TensorView<const T> weight(ParamId param) const&& = delete;
+  template <Stored U = T>
+  [[nodiscard]] TensorView<const U> weight(ParamId param) const&& = delete;
 
  protected:
-  [[nodiscard]] TensorView<T> gradient(ParamId param, bool will_overwrite) const {
-    return view(param, static_cast<T*>(grad_data(param, will_overwrite)));
+  template <Element U>
+  [[nodiscard]] TensorView<U> gradient(ParamId param, bool will_overwrite) const {
+    require_type<U>(param);
+    return view(param, static_cast<U*>(grad_data(param, will_overwrite)));
   }
 };
 
@@ -134,17 +145,23 @@ class [[nodiscard]] BackwardLease : public detail::Lease<T> {
 
   /// Local. The whole gradient, zero-filled at the first request: add into it. Valid until the
   /// lease ends. A parameter whose gradient no rank asks for in a step is not updated. Throws
-  /// UsageError if `param` is frozen, or of another unit.
-  [[nodiscard]] TensorView<T> grad(ParamId param) const& { return this->gradient(param, false); }
+  /// UsageError if `param` is frozen, or of another unit. It has the type of the weight.
+  template <Element U = T>
+  [[nodiscard]] TensorView<U> grad(ParamId param) const& {
+    return this->template gradient<U>(param, false);
+  }
 
   /// The same without the zero fill.
-  [[nodiscard]] TensorView<T> grad(ParamId param, Overwrite /*tag*/) const& {
-    return this->gradient(param, true);
+  template <Element U = T>
+  [[nodiscard]] TensorView<U> grad(ParamId param, Overwrite /*tag*/) const& {
+    return this->template gradient<U>(param, true);
   }
 
   /// The view would outlive a temporary lease. Give the lease a name.
-  [[nodiscard]] TensorView<T> grad(ParamId param) const&& = delete;
-  [[nodiscard]] TensorView<T> grad(ParamId param, Overwrite tag) const&& = delete;
+  template <Element U = T>
+  [[nodiscard]] TensorView<U> grad(ParamId param) const&& = delete;
+  template <Element U = T>
+  [[nodiscard]] TensorView<U> grad(ParamId param, Overwrite tag) const&& = delete;
 };
 
 }  // namespace shardopt

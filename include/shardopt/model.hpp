@@ -14,6 +14,7 @@
 
 #include "shardopt/detail/base/require.hpp"
 #include "shardopt/detail/layout/row_blocks.hpp"
+#include "shardopt/numbers.hpp"
 #include "shardopt/shape.hpp"
 
 namespace shardopt {
@@ -60,6 +61,13 @@ struct ParamOptions {
   /// With `Options::model_parallel`: the parts that have a parameter of this name hold copies of
   /// one tensor, and give it the same gradient. It counts once in the norm.
   bool replicated = false;
+
+  /// The type in which it is held, gathered and shown, in place of the compute type. A norm or a
+  /// router can so stay fp32. Only a frozen parameter can be an integer.
+  std::optional<DType> type{};
+  /// For a frozen parameter of 16 bits: also keeps its fp32 values, sharded and in host memory.
+  /// `master_weight`, checkpoints and exports then give it unrounded.
+  bool keeps_master = false;
 };
 
 /// The names and shapes of the parameters, grouped in units. Holds no weights.
@@ -84,6 +92,8 @@ class Model {
     detail::require_at_least("weight_decay of " + std::string(name),
                              options.weight_decay.value_or(0), 0);
     detail::require_at_least("lr_scale of " + std::string(name), options.lr_scale, 0);
+    if (options.type && is_integer(*options.type) && !options.frozen)
+      detail::fail("add_param: '{}' is {}, and so must be frozen", name, to_string(*options.type));
     if (options.row_blocks != 1 || !options.row_splits.empty())
       (void)detail::row_blocks_of(name, shape, options.row_blocks, options.row_splits);
     if (shape.elements() > Shape::max_elements - elements_) {
@@ -180,6 +190,15 @@ class Model {
   std::int64_t elements_ = 0;
 };
 
+namespace detail {
+
+inline void require_type(const Model& model, ParamId param, DType own, DType asked) {
+  if (own == asked) return;
+  fail("'{}' is {}, and not {}. Name its type, as in weight<float>(param)", model.name(param),
+       to_string(own), to_string(asked));
+}
+
+}  // namespace detail
 }  // namespace shardopt
 
 template <class Tag>

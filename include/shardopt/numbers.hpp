@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <bit>
 #include <concepts>
 #include <cstddef>
@@ -74,26 +75,42 @@ struct bfloat16 {  // NOLINT(readability-identifier-naming): named like a built-
 template <class T>
 concept Element = std::same_as<T, float> || std::same_as<T, float16> || std::same_as<T, bfloat16>;
 
-/// An element type as a run-time value.
-enum class DType : std::uint8_t { fp32, fp16, bf16 };
+/// An element type as a run-time value. The integers are for frozen, quantized weights.
+enum class DType : std::uint8_t { fp32, fp16, bf16, int8, uint8 };
 
-template <Element T>
+inline constexpr std::array all_dtypes = {DType::fp32, DType::fp16, DType::bf16, DType::int8,
+                                          DType::uint8};
+
+/// The types that a weight may have.
+template <class T>
+concept Stored = Element<T> || std::same_as<T, std::int8_t> || std::same_as<T, std::uint8_t>;
+
+template <Stored T>
 inline constexpr DType dtype_of = DType::fp32;
 template <>
 inline constexpr DType dtype_of<float16> = DType::fp16;
 template <>
 inline constexpr DType dtype_of<bfloat16> = DType::bf16;
+template <>
+inline constexpr DType dtype_of<std::int8_t> = DType::int8;
+template <>
+inline constexpr DType dtype_of<std::uint8_t> = DType::uint8;
+
+constexpr bool is_integer(DType type) { return type == DType::int8 || type == DType::uint8; }
 
 /// In bytes.
-constexpr std::int64_t size_of(DType type) { return type == DType::fp32 ? 4 : 2; }
-
-/// "fp32", "fp16" or "bf16".
-constexpr std::string_view to_string(DType type) {
-  if (type == DType::fp32) return "fp32";
-  return type == DType::fp16 ? "fp16" : "bf16";
+constexpr std::int64_t size_of(DType type) {
+  if (is_integer(type)) return 1;
+  return type == DType::fp32 ? 4 : 2;
 }
 
-/// Calls `visitor` with a zero of the element type that `type` names.
+/// Its name, such as "bf16".
+constexpr std::string_view to_string(DType type) {
+  constexpr std::array names = {"fp32", "fp16", "bf16", "int8", "uint8"};
+  return names[static_cast<std::size_t>(type)];
+}
+
+/// Calls `visitor` with a zero of the element type that `type` names, which is no integer.
 template <class Visitor>
 constexpr decltype(auto) with_element_type(DType type, const Visitor& visitor) {
   if (type == DType::fp32) return visitor(float{});

@@ -97,6 +97,10 @@ struct Options {
   /// The ranks that hold the model's other parts, in tensor or pipeline parallelism, and this one.
   /// All parts then have one norm, one loss scale, one decision to skip and one checkpoint.
   OptionalGroup model_parallel{};
+
+  /// At stages 0 and 1, a job of few ranks may store no sum of the gradients. This makes it store
+  /// one, as `reduce_gradients` needs.
+  bool keeps_gradient_sums = false;
 };
 
 }  // namespace shardopt

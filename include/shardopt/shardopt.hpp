@@ -9,5 +9,6 @@
 #include "shardopt/optimizer_type.hpp"
 #include "shardopt/run_ranks.hpp"
 #include "shardopt/schedule.hpp"
+#include "shardopt/shard.hpp"
 #include "shardopt/version.hpp"
 // IWYU pragma: end_exports

@@ -30,6 +30,7 @@ struct WholeCopy {
   Allocation memory{};
   /// In bytes, by parameter.
   std::vector<std::int64_t> offsets{};
+  std::vector<DType> types{};
 };
 
 }  // namespace detail
@@ -47,14 +48,22 @@ class Snapshot {
   explicit operator bool() const { return copy_.is_here; }
 
   /// Valid while the snapshot lives, and aligned to 256 bytes. Throws UsageError on any rank but
-  /// the root.
-  [[nodiscard]] TensorView<const T> weight(ParamId param) const& {
-    if (!*this) detail::fail("only rank {} holds this snapshot's weights", copy_.root);
-    const std::byte* data = copy_.memory.get() + copy_.offsets[copy_.model.index_of(param)];
-    return {reinterpret_cast<const T*>(data), copy_.model.shape(param), copy_.device};
+  /// the root, or if the parameter has another type than `U`.
+  template <Stored U = T>
+  [[nodiscard]] TensorView<const U> weight(ParamId param) const& {
+    const void* data = weight_data(param);
+    detail::require_type(copy_.model, param, copy_.types[param.index()], dtype_of<U>);
+    return {static_cast<const U*>(data), copy_.model.shape(param), copy_.device};
   }
   /// The view would outlive a temporary snapshot. Give the snapshot a name.
-  [[nodiscard]] TensorView<const T> weight(ParamId param) const&& = delete;
+  template <Stored U = T>
+  [[nodiscard]] TensorView<const U> weight(ParamId param) const&& = delete;
+
+  /// Not public.
+  [[nodiscard]] const void* weight_data(ParamId param) const {
+    if (!*this) detail::fail("only rank {} holds this snapshot's weights", copy_.root);
+    return copy_.memory.get() + copy_.offsets[copy_.model.index_of(param)];
+  }
 
  private:
   detail::WholeCopy copy_;

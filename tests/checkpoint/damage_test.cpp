@@ -86,7 +86,7 @@ TEST_CASE("a manifest with a valid checksum is still checked") {
   const SavedRun saved;
   const std::string good = read_file(saved.manifest);
   const std::vector<std::array<std::string, 3>> edits = {
-      {R"("version":2)", R"("version":3)", "format version 3"},
+      {R"("version":3)", R"("version":4)", "format version 4"},
       {R"("rule":0)", R"("rule":1)", "is not listed"},
       {R"("rule":0)", R"("rule":0,"part":1)", "'part'"},
       {R"("rules":)", R"("parts":7,"rules":)", "7 parts"},

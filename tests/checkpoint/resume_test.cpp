@@ -246,8 +246,8 @@ TEST_CASE("the checked-in checkpoints of each format open") {
   const so::Options options{
       .adam = {.lr = 0.25, .beta1 = 0.5, .beta2 = 0.75, .eps = 1e-30, .weight_decay = 0},
       .ema = {.decay = 0.5, .min_decay = 0.5}};
-  for (const std::string_view name :
-       {"format-1/adam", "format-1/adam8bit", "format-2/adam", "format-2/adam8bit"}) {
+  for (const std::string_view name : {"format-1/adam", "format-1/adam8bit", "format-2/adam",
+                                      "format-2/adam8bit", "format-3/adam"}) {
     train({3, {3, so::DType::fp16, Offload::none, name.ends_with("8bit")}, options}, model,
           [&](TestOptimizer& opt, so::Group&) {
             const fs::path run = fs::path(SHARDOPT_TESTS_DIR "/fixtures") / name;

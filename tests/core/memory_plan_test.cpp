@@ -167,7 +167,7 @@ TEST_CASE("Llama 2 7B is laid out past 2^31 elements per rank") {
     const so::detail::Layout layout(model, ranks);
     std::int64_t offset = 0;
     for (const so::UnitId unit : model.units()) {
-      CHECK(layout.units[unit.index()].trainable_before == offset);
+      CHECK(layout.segments[unit.index()].trainable_before == offset);
       std::int64_t elements = 0;
       for (const so::ParamId param : model.params(unit)) elements += model.shape(param).elements();
       const std::int64_t block_per_rank = std::int64_t{256} * ranks;

@@ -2,6 +2,7 @@
 #include "support/cuda_device.hpp"
 #include "support/reference.hpp"
 #include "support/rule_checks.hpp"
+#include "support/shard_checks.hpp"
 
 namespace test {
 namespace {
@@ -23,6 +24,12 @@ TEST_CASE("Muon on cuBLAS matches the reference, with the same bits at every sta
 
 TEST_CASE("a user's rule runs on the kernel that CMake made for it") {
   check_own_rule(cuda_machine("one GPU", 1));
+}
+
+TEST_CASE("a trainer may work on its shards on a GPU") {
+  for (const Policies& policies :
+       {Policies{1, so::DType::bf16}, Policies{3, so::DType::bf16, Offload::cpu_all}})
+    check_shards({2, policies, {}, cuda_machine("one GPU", 1)});
 }
 
 TEST_CASE("a GPU takes each tensor's norms") {

@@ -51,8 +51,9 @@ struct Reductions final : GradientSink {
   template <class Start>
   void run(DeviceContext& on, std::byte* memory, const Start& start) {
     device = &on;
-    for (std::size_t unit = layout.units.size(); unit-- > 0;)
-      start(ReduceScatter{memory, so::DType::bf16, layout.units[unit].trainable_shard, unit, this});
+    for (std::size_t unit = layout.segments.size(); unit-- > 0;)
+      start(ReduceScatter{memory, so::DType::bf16, layout.segments[unit].trainable_shard, unit,
+                          this});
   }
 
   void receive(std::size_t, Range part, const Sources& sources) override {
@@ -158,9 +159,9 @@ struct HybridStep final : GradientSink {
     std::byte* memory = collectives.memory();
     take_counts();
     for (int pass = 0; pass < passes; ++pass) {
-      for (std::size_t unit = 0; unit < config.layout.units.size(); ++unit) {
+      for (std::size_t unit = 0; unit < config.layout.segments.size(); ++unit) {
         const std::int64_t elements =
-            (is_group ? config.replicas : 1) * config.layout.units[unit].trainable_shard;
+            (is_group ? config.replicas : 1) * config.layout.segments[unit].trainable_shard;
         for (int gather = 0; gather < gathers; ++gather)
           collectives.start(AllGather{memory, memory, 2 * elements, scope}, Stream::trainer);
         collectives.start(ReduceScatter{memory, is_group ? so::DType::bf16 : so::DType::fp32,

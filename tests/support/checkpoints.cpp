@@ -41,13 +41,15 @@ std::vector<Values> in_precision(std::vector<Values> state, const Script& script
   auto next = state.begin();
   for (const so::ParamId param : script.model.params()) {
     next[1] = next[0];
-    const bool frozen = script.model.options(param).frozen;
+    const so::ParamOptions& options = script.model.options(param);
+    const bool frozen = options.frozen;
     for (float& value : next[1]) {
       const auto ties_away =
           std::bit_cast<float>((std::bit_cast<std::uint32_t>(value) + 0x8000U) & 0xFFFF'0000U);
-      value = policies.lean && !frozen ? ties_away : rounded(value, policies.precision);
+      const so::DType type = options.type.value_or(policies.precision);
+      value = policies.lean && !frozen && !options.type ? ties_away : rounded(value, type);
     }
-    if (frozen) next[0] = next[1];
+    if (frozen && !options.keeps_master) next[0] = next[1];
     next += frozen ? 2 : 4;
     if (!frozen && script.options.ema.decay > 0) ++next;
   }

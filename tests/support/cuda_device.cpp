@@ -128,6 +128,8 @@ void check_against_cpu(const Machine& machine, int most_ranks) {
   }
   check_conformance(standard_script(2, 3), most_ranks, all_8bit_policies(), machines);
   check_lean_and_hybrid(machines, most_ranks);
+  check_conformance(typed_script(1, 2), most_ranks,
+                    {{1, so::DType::bf16}, {3, so::DType::bf16, Offload::cpu}}, machines);
   Script elementwise = grouped_script(1, 3);
   for (const char* name : {"muon", "rms"}) elementwise.add_group(name, so::Lion());
   check_conformance(elementwise, most_ranks, {{2, so::DType::fp16}}, machines);

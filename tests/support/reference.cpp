@@ -26,8 +26,11 @@ class Reference {
       const std::int64_t blocks = script.model.options(id).row_blocks;
       if (script.model.shape(id).size() > 1)
         param.rows.assign(static_cast<std::size_t>(blocks), script.model.shape(id)[0] / blocks);
+      const so::ParamOptions& own = script.model.options(id);
+      param.type = own.type.value_or(type_);
       for (double& weight : param.weight) {
-        if (script.model.options(id).frozen) weight = rounded(static_cast<float>(weight), type_);
+        if (own.frozen && !own.keeps_master)
+          weight = rounded(static_cast<float>(weight), param.type);
       }
       param.ema = param.weight;
     }
@@ -56,6 +59,7 @@ class Reference {
  private:
   struct Param : ReferenceTensor {
     so::ParamId id;
+    so::DType type{};
     Doubles ema{};
     std::map<int, Doubles> by_rank{};
   };
@@ -73,17 +77,17 @@ class Reference {
       outcome_.leased.push_back(floats(action.ema ? param.ema : param.weight));
       for (int rank = 0; action.kind == Action::Kind::backward && rank < ranks_; ++rank) {
         const auto gradient = script_.gradient(step, action.lease, rank, ranks_, id, scale_);
-        if (gradient) add(param.by_rank[rank], *gradient);
+        if (gradient) add(param.by_rank[rank], *gradient, param.type);
       }
       if (reduces_each_) store_sum(param);
     }
   }
 
-  void add(Doubles& sum, const Values& gradient) const {
+  void add(Doubles& sum, const Values& gradient, so::DType type) const {
     sum.resize(gradient.size());
     for (std::size_t i = 0; i < sum.size(); ++i) {
-      sum[i] += rounded(gradient[i], type_);
-      if (rounds_sums_) sum[i] = rounded(static_cast<float>(sum[i]), type_);
+      sum[i] += rounded(gradient[i], type);
+      if (rounds_sums_) sum[i] = rounded(static_cast<float>(sum[i]), type);
     }
   }
 
@@ -102,7 +106,7 @@ class Reference {
   }
 
   void store_sum(Param& param) const {
-    if (!narrows_ || param.by_rank.empty()) return;
+    if (!narrows_ || param.type != so::DType::bf16 || param.by_rank.empty()) return;
     Doubles sum(param.weight.size());
     for (std::size_t i = 0; i < sum.size(); ++i)
       sum[i] = rounded(static_cast<float>(total(param, i)), type_);
@@ -207,6 +211,11 @@ double worst_error(const std::vector<Values>& actual, const std::vector<Values>&
   return worst;
 }
 
+bool has_own_types(const so::Model& model) {
+  return std::ranges::any_of(model.params(),
+                             [&](so::ParamId id) { return model.options(id).type.has_value(); });
+}
+
 bool has_repeated_contributions(const Script& script) {
   for (const ScriptStep& step : script.steps) {
     std::set<so::UnitId> seen;
@@ -262,7 +271,8 @@ void check_conformance(const Script& script, int ranks, const std::vector<Polici
       if (!is_first) {
         check_same_bits(outcome, first->second);
       } else if (!chosen.adam8bit) {
-        check_close(outcome, reference(script, ranks, chosen), chosen.precision);
+        check_close(outcome, reference(script, ranks, chosen),
+                    has_own_types(script.model) ? so::DType::bf16 : chosen.precision);
       }
     }
   }

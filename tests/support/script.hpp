@@ -97,6 +97,9 @@ Script standard_script(int micro_batches, int steps);
 /// The same passes over a model whose groups have every rule, side by side in each unit.
 Script grouped_script(int micro_batches, int steps);
 
+/// The same passes over a model whose units mix the three types, trained and frozen.
+Script typed_script(int micro_batches, int steps);
+
 /// Random shapes, options, groups and call orders. With `single_contributions`, at most one per
 /// unit and step.
 Script random_script(std::uint64_t seed, bool single_contributions, int steps = 5);

@@ -171,6 +171,27 @@ Script grouped_script(int micro_batches, int steps) {
   return with_passes(std::move(script), micro_batches, steps);
 }
 
+Script typed_script(int micro_batches, int steps) {
+  using enum so::DType;
+  Script script{{}, base_options()};
+  script.add_group("momentum", so::Sgd{.momentum = 0.5});
+  so::Model& model = script.model;
+  model.add_param(model.add_unit("embedding"), "embedding", {131, 71}, {.type = fp32});
+  for (int layer = 0; layer < 5; ++layer) {
+    const so::UnitId unit = model.add_unit(fmt::format("block{}", layer));
+    const auto add = [&](const char* part, std::int64_t size, const so::ParamOptions& own) {
+      model.add_param(unit, fmt::format("block{}.{}", layer, part), {size + layer}, own);
+    };
+    add("norm", 300, {.type = fp32});
+    add("weight", 2100, {});
+    add("base", 900, {.frozen = true, .keeps_master = true});
+    add("router", 520, {.group = "momentum", .type = fp32});
+    if (layer % 2 == 0) add("table", 400, {.frozen = true, .type = fp16});
+    if (layer % 2 == 1) add("cast", 700, {.type = bf16});
+  }
+  return with_passes(std::move(script), micro_batches, steps);
+}
+
 Script random_script(std::uint64_t seed, bool single_contributions, int steps) {
   Dice dice(seed);
   Script script{{}, base_options(), {}, seed, dice.one_in(3)};

@@ -11,9 +11,8 @@ namespace {
 
 Readback read(TestDevice& device, const so::detail::Engine& engine, so::ParamId param,
               const void* data) {
-  const std::int64_t bytes =
-      engine.model().shape(param).elements() * size_of(engine.compute_type());
-  return {device.read(data, static_cast<std::size_t>(bytes)), engine.compute_type()};
+  const std::int64_t bytes = engine.model().shape(param).elements() * size_of(engine.type(param));
+  return {device.read(data, static_cast<std::size_t>(bytes)), engine.type(param)};
 }
 
 template <class Visitor>
@@ -80,21 +79,19 @@ Readback TestLease::read_weight(so::ParamId param) {
 }
 
 void TestLease::write_grad(so::ParamId param, const Values& values) {
-  device_.write(grad_data(param, true), to_bytes(values, engine_.compute_type()));
+  device_.write(grad_data(param, true), to_bytes(values, engine_.type(param)));
 }
 
 std::vector<Values> TestOptimizer::snapshot(int root, bool ema) {
-  return with_element_type(engine_->compute_type(), [&]<class T>(T) {
-    const so::Snapshot<T> copy(engine_->snapshot({.root = root, .ema = ema}));
-    std::vector<Values> all;
-    if (!copy) return all;
-    for (const so::ParamId param : model().params()) {
-      const Readback readback = read(*device_, *engine_, param, copy.weight(param).data());
-      device_->finish();
-      all.push_back(readback.values());
-    }
-    return all;
-  });
+  const so::Snapshot<float> copy(engine_->snapshot({.root = root, .ema = ema}));
+  std::vector<Values> all;
+  if (!copy) return all;
+  for (const so::ParamId param : model().params()) {
+    const Readback readback = read(*device_, *engine_, param, copy.weight_data(param));
+    device_->finish();
+    all.push_back(readback.values());
+  }
+  return all;
 }
 
 void TestOptimizer::set_all(float value) {

@@ -142,8 +142,10 @@ void verify(const CheckpointChoice& choice, bool json) {
   with_advice(choice, [&](Opened& opened) {
     Reader reader(opened.files);
     want_everything(reader, opened.manifest);
-    for (std::size_t file = 0; file < opened.manifest.files.size(); ++file)
+    for (std::size_t file = 0; file < opened.manifest.files.size(); ++file) {
       read_buffers(opened.files.open(file));
+      verify_arrays(opened.files.open(file));
+    }
     {
       Progress progress("verifying", reader.wanted_bytes());
       reader.verify([&](std::int64_t bytes) { progress.advance(bytes); });

@@ -20,6 +20,12 @@ SHARDOPT_FUNC std::vector<CheckpointInfo> list_checkpoints(const std::filesystem
   return {all.begin(), all.end()};
 }
 
+SHARDOPT_FUNC std::string read_saved_array(const std::filesystem::path& folder, int rank,
+                                           const std::string& name) {
+  using namespace detail::checkpoint;
+  return read_saved_tensor(folder, rank, std::string(array_prefix) + name);
+}
+
 SHARDOPT_FUNC std::map<std::string, Shape> list_weights(const std::filesystem::path& path) {
   return detail::checkpoint::WeightFiles(path).shapes();
 }

@@ -68,7 +68,8 @@ inline std::vector<SavedParam> list_params(const Model& model) {
                       .shape = model.shape(param),
                       .aliases = model.aliases(param),
                       .frozen = model.options(param).frozen,
-                      .replicated = model.options(param).replicated});
+                      .replicated = model.options(param).replicated,
+                      .type = model.options(param).type});
   }
   return params;
 }

@@ -27,6 +27,7 @@ inline std::vector<std::size_t> choose_exported(const std::vector<SavedParam>& p
                                                 const ExportOptions& options) {
   require_at_least("export: max_shard_bytes",
                    static_cast<double>(options.max_shard_bytes.value_or(1)), 1);
+  if (is_integer(options.dtype)) fail("export: the dtype must be fp32, fp16 or bf16");
   require_prefix_used("export", params, options.prefix);
   std::vector<std::size_t> chosen;
   for (std::size_t index = 0; index < params.size(); ++index) {
@@ -42,15 +43,14 @@ class ExportFiles {
  public:
   ExportFiles(const Path& path, const std::vector<SavedParam>& params, const BufferMap& buffers,
               const ExportOptions& options)
-      : target_(path, options.max_shard_bytes.has_value()),
-        type_(options.dtype),
-        of_param_(params.size()) {
+      : target_(path, options.max_shard_bytes.has_value()), of_param_(params.size()) {
     if (options.trainable_only) require_no_frozen_weights_there(params, options.prefix);
     for (const std::size_t index : choose_exported(params, options)) {
       const Shape& shape = params[index].shape;
+      const DType type = params[index].is_integer() ? *params[index].type : options.dtype;
       of_param_[index] = tensors_.size();
       tensors_.push_back({names_in_file(params[index], options.prefix),
-                          {std::string(dtype_name(type_)), {shape.begin(), shape.end()}}});
+                          {std::string(dtype_name(type)), {shape.begin(), shape.end()}}});
       parameters_ += shape.elements();
     }
     for (const auto& [name, buffer] : buffers) {
@@ -76,9 +76,10 @@ class ExportFiles {
 
   void write(std::size_t param, const Values& values) {
     const Tensor& tensor = tensors_[of_param_[param]];
-    if (type_ == DType::fp16 && values.type != type_) require_fits_fp16(tensor, values);
-    const Values rounded = convert_(values, type_);
-    const std::int64_t width = size_of(type_);
+    const DType type = dtype_named(tensor.stored.dtype).value();
+    if (type == DType::fp16 && values.type != type) require_fits_fp16(tensor, values);
+    const Values rounded = convert_(values, type);
+    const std::int64_t width = size_of(type);
     open(tensor.shard)
         .write(tensor.offset + (values.elements.begin * width),
                {rounded.data, static_cast<std::size_t>(values.elements.size() * width)});
@@ -185,7 +186,6 @@ class ExportFiles {
   }
 
   ExportTarget target_;
-  DType type_;
   std::vector<Tensor> tensors_;
   /// Indices into those.
   std::vector<std::size_t> of_param_;

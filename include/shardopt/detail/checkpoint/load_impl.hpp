@@ -153,7 +153,10 @@ class WeightLoader {
       mismatches_.add(formatted("'{}' has shape {}, but the model's has {}{}", name,
                                 shortened(Json(tensor.shape).dump()), to_string(shape),
                                 has_same_rows ? ". See the option allow_resize" : ""));
-    } else if (!dtype_named(tensor.dtype)) {
+    } else if (param.is_integer() && tensor.dtype != dtype_name(*param.type)) {
+      mismatches_.add(formatted("'{}' is {}, but must be {}", name, shortened(tensor.dtype),
+                                dtype_name(*param.type)));
+    } else if (!param.is_integer() && !is_weight_float(tensor.dtype)) {
       mismatches_.add(
           formatted("'{}' is {}, but must be F32, F16 or BF16", name, shortened(tensor.dtype)));
     } else if (has_same_rows && tensor.shape[0] < shape[0] && !state_.is_set(index)) {

@@ -19,11 +19,13 @@
 
 namespace shardopt::detail::checkpoint {
 
-inline constexpr std::int64_t format_version = 2;
+inline constexpr std::int64_t format_version = 3;
 inline constexpr std::int64_t max_state_bytes = std::int64_t{1} << 30U;
 
 /// The tensor that holds the trainer's own bytes.
 inline constexpr std::string_view state_tensor = "state";
+/// Before the name of each of `SaveOptions::arrays`.
+inline constexpr std::string_view array_prefix = "array/";
 /// Before the name of each of a module's buffers.
 inline constexpr std::string_view buffer_prefix = "buffer/";
 
@@ -67,6 +69,10 @@ struct SavedParam {
   /// Which part of the model has it, and whether the others' of this name are copies.
   int part = 0;
   bool replicated = false;
+  /// Of a frozen one's values, unless they are in the manifest's `precision`.
+  std::optional<DType> type{};
+
+  [[nodiscard]] bool is_integer() const { return type && shardopt::is_integer(*type); }
 
   [[nodiscard]] bool is_left_out() const { return pieces.empty() && shape.elements() > 0; }
 };
@@ -78,7 +84,7 @@ struct Manifest {
   std::int64_t skips = 0;
   bool has_ema = false;
   std::int64_t ema_steps = 0;
-  /// The type of the frozen weights.
+  /// The compute type.
   DType precision = DType::fp32;
   std::optional<DynamicLossScale> loss_scale{};
   std::vector<SavedRule> rules{};
@@ -95,9 +101,10 @@ struct Manifest {
 
   /// A parameter's master weight or its average or, if it was frozen, its weight.
   [[nodiscard]] StoredArray weight(const SavedParam& param, bool ema = false) const {
-    const std::string_view trainable = ema ? ema_slot : master_slot;
+    const std::string_view trainable = ema ? slot::ema : slot::master;
     return {formatted("{}/{}", param.frozen ? "frozen" : trainable, param.name),
-            std::string(dtype_name(param.frozen ? precision : DType::fp32)), param.pieces};
+            std::string(dtype_name(param.frozen ? param.type.value_or(precision) : DType::fp32)),
+            param.pieces};
   }
 
   /// One of the slots of a trainable parameter's rule. The number keeps any name from clashing.

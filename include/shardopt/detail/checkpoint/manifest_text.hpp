@@ -50,6 +50,7 @@ inline Json to_json(const SavedParam& param) {
       {"aliases", param.aliases}, {"frozen", param.frozen},
       {"steps", param.steps},     {"pieces", pieces}};
   if (!param.frozen) entry["rule"] = param.rule;
+  if (param.frozen && param.type) entry["dtype"] = dtype_name(*param.type);
   if (param.part > 0) entry["part"] = param.part;
   if (param.replicated) entry["replicated"] = true;
   return entry;
@@ -121,6 +122,10 @@ inline SavedParam parse_param(const Field& entry, const Manifest& manifest) {
     if (param.rule >= manifest.rules.size())
       fail<FileError>("the rule of '{}' is not listed", shortened(param.name));
   }
+  if (param.frozen && entry.has("dtype")) {
+    param.type = dtype_named(entry["dtype"].text());
+    if (!param.type) fail<FileError>("'{}' has an unknown dtype", shortened(param.name));
+  }
   if (entry.has("part")) param.part = static_cast<int>(entry["part"].count(manifest.parts - 1));
   param.replicated = entry.has("replicated") && entry["replicated"].flag();
   const std::size_t ranks = manifest.files.size() / static_cast<std::size_t>(manifest.parts);
@@ -176,9 +181,9 @@ inline void parse_format_1_keys(const Field& root, Manifest& manifest) {
   manifest.order = SaveOrder::by_step(manifest.step);
   std::vector<SlotArray>& slots =
       manifest.rules.emplace_back(parse_rule(root["rule"], root["slots"])).slots;
-  if (std::erase(slots, SlotArray{std::string(master_slot)}) == 0)
+  if (std::erase(slots, SlotArray{std::string(slot::master)}) == 0)
     fail<FileError>("it lists no master weights");
-  manifest.has_ema = !slots.empty() && slots.back() == SlotArray{std::string(ema_slot)};
+  manifest.has_ema = !slots.empty() && slots.back() == SlotArray{std::string(slot::ema)};
 }
 
 inline void parse_format_2_keys(const Field& root, Manifest& manifest) {
@@ -208,7 +213,7 @@ inline Manifest parse_manifest(std::string_view text) {
   manifest.skips = root["skips"].count();
   manifest.ema_steps = root["ema_steps"].count();
   const std::optional<DType> precision = dtype_named(root["precision"].text());
-  if (!precision) fail<FileError>("'precision' must be F32, F16 or BF16");
+  if (!precision || is_integer(*precision)) fail<FileError>("'precision' must be F32, F16 or BF16");
   manifest.precision = *precision;
   if (root.has("loss_scale")) manifest.loss_scale = parse_loss_scale(root["loss_scale"]);
   manifest.version == 1 ? parse_format_1_keys(root, manifest) : parse_format_2_keys(root, manifest);

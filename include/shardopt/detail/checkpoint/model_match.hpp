@@ -52,7 +52,12 @@ struct ModelMatch {
       if (std::ranges::any_of(options.skip, is_skipped)) {
         found = nullptr;
       } else if (found == nullptr && !options.allow_missing) {
-        mismatches.add(formatted("'{}' is not in the checkpoint", param.name));
+        // Before format 3, no integer was saved.
+        if (!param.is_integer() || manifest.version > 2)
+          mismatches.add(formatted("'{}' is not in the checkpoint", param.name));
+      } else if (found != nullptr && (found->is_integer() || param.is_integer()) &&
+                 found->type != param.type) {
+        mismatches.add(formatted("'{}' was saved with another type", param.name));
       } else if (found != nullptr && found->shape != param.shape) {
         mismatches.add(formatted("'{}' has shape {}, but was saved with {}", param.name,
                                  to_string(param.shape), to_string(found->shape)));

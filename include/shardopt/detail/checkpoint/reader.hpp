@@ -6,12 +6,13 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "shardopt/detail/checkpoint/manifest.hpp"
+#include "shardopt/detail/checkpoint/manifest_text.hpp"
 #include "shardopt/detail/checkpoint/tensor_file.hpp"
 #include "shardopt/detail/device/host_copier.hpp"
 
@@ -62,6 +63,18 @@ class FileSet {
   std::vector<Member> members_;
 };
 
+/// The bytes of one tensor of a rank's file.
+inline std::string read_saved_tensor(const Path& folder, int rank, const std::string& name) {
+  const Manifest manifest = read_manifest(folder);
+  if (rank < 0 || rank >= std::ssize(manifest.files))
+    fail<FileError>("'{}' has no file of rank {}", folder.string(), rank);
+  TensorFile file = FileSet(folder, manifest).open(static_cast<std::size_t>(rank));
+  const auto found = file.header().tensors.find(name);
+  if (found == file.header().tensors.end())
+    fail<FileError>("'{}' has no '{}'", file.path().string(), shortened(name));
+  return file.text(found->second.bytes);
+}
+
 /// Reads ranges of arrays, however they were sharded. Ranges are first asked for, and then read
 /// file by file and in the order of their bytes, so that each pass reads a chunk once.
 class Reader {
@@ -83,12 +96,18 @@ class Reader {
     }
   }
 
-  /// For an array of F32, F16 or BF16.
+  /// For an array whose type is a DType.
   void want_values(const StoredArray& array, Range elements, const Consumer& consume) {
     const DType type = dtype_named(array.dtype).value();
     want(array, elements, [=](std::int64_t first, std::span<const std::byte> bytes) {
       consume({bytes.data(), {first, first + (std::ssize(bytes) / size_of(type))}, type});
     });
+  }
+
+  /// `verify` then also finds damage in the trainer's own arrays in this file.
+  void want_arrays_verified(std::size_t file) {
+    requests_[file];
+    with_arrays_.insert(file);
   }
 
   [[nodiscard]] std::int64_t wanted_bytes() const {
@@ -144,11 +163,16 @@ class Reader {
           if (progress) progress(std::ssize(bytes));
         });
       }
+      if (hand_out || !with_arrays_.contains(index)) continue;
+      for (const auto& [name, tensor] : file.header().tensors) {
+        if (name.starts_with(array_prefix)) file.read(tensor.bytes, [](auto&&...) {});
+      }
     }
   }
 
   FileSet& files_;
   std::map<std::size_t, std::vector<Request>> requests_;
+  std::set<std::size_t> with_arrays_;
 };
 
 }  // namespace shardopt::detail::checkpoint

@@ -52,23 +52,25 @@ class Restorer {
     // A rank past those that saved takes the buffers of an earlier one.
     const std::size_t own = static_cast<std::size_t>(state_.context.rank) % states_.size();
     if (module_) buffers_ = read_buffers(files_.open(own));
-    reader_.verify();
     for (std::size_t file = 0; file < states_.size(); ++file) {
       if (reader_of(file) != state_.context.rank) continue;
       require_size(*files_.file(file), manifest_.files[file]);
+      reader_.want_arrays_verified(file);
       states_[file].reserve(static_cast<std::size_t>(manifest_.files[file].state_bytes));
     }
+    reader_.verify();
   }
 
   /// Throws FileError if its values do not fit this job.
   void require_fit() {
     if (module_) require_same_buffers();
-    const DType compute = state_.context.policies.compute;
-    if (compute != DType::fp16 || manifest_.precision == compute) return;
     Reader weights(files_);
     WeightCheck check = state_.weight_check();
     for (std::size_t param = 0; param < match_.saved.size(); ++param) {
-      if (match_.saved[param] == nullptr) continue;
+      const DType type = state_.context.layout.segment_of(param).type;
+      const bool may_not_fit =
+          type == DType::fp16 && (manifest_.precision != type || manifest_.version > 2);
+      if (match_.saved[param] == nullptr || !may_not_fit) continue;
       weights.want_values(manifest_.weight(*match_.saved[param]), state_.elements(param),
                           [&, param](const Values& values) {
                             if (const std::string fault = check(param, values); !fault.empty())
@@ -135,7 +137,7 @@ class Restorer {
               "take only its weights, give it to load_weights",
               folder_.string(), shortened(rule.name), state_.rule(param), shortened(saved.name));
         }
-        if (manifest_.version == 1 && array->name == ema_slot) has_own_ema = false;
+        if (manifest_.version == 1 && array->name == slot::ema) has_own_ema = false;
         found->span = 0;  // Two moments may have one name.
         want(param, manifest_.moment(saved, static_cast<std::size_t>(found - unread.begin())),
              *array);
@@ -175,8 +177,9 @@ class Restorer {
     BufferMap fitting;
     for (const auto& [name, own] : module_->read()) {
       auto saved = buffers_.extract(name);
+      // Before format 3, no parameter was saved as a buffer.
       if (!saved) {
-        differs(name, "is not in the checkpoint");
+        if (!own.is_parameter || manifest_.version > 2) differs(name, "is not in the checkpoint");
       } else if (saved.mapped().shape != own.shape || saved.mapped().dtype != own.dtype) {
         differs(name, "was saved with another shape or type");
       } else {

@@ -31,15 +31,19 @@ inline constexpr std::int64_t max_header_bytes = 100'000'000;
 inline constexpr std::string_view metadata_key = "__metadata__";
 
 inline std::string_view dtype_name(DType type) {
-  if (type == DType::fp32) return "F32";
-  return type == DType::fp16 ? "F16" : "BF16";
+  constexpr std::array names = {"F32", "F16", "BF16", "I8", "U8"};
+  return names[static_cast<std::size_t>(type)];
 }
 
 inline std::optional<DType> dtype_named(std::string_view name) {
-  for (const DType type : {DType::fp32, DType::fp16, DType::bf16}) {
+  for (const DType type : all_dtypes) {
     if (name == dtype_name(type)) return type;
   }
   return std::nullopt;
+}
+
+inline bool is_weight_float(std::string_view name) {
+  return !is_integer(dtype_named(name).value_or(DType::int8));
 }
 
 /// 0 for a type of less than a byte, or one that the format has gained since. Nothing reads those.

@@ -38,6 +38,7 @@ inline Manifest describe(StateDict& state, bool with_frozen) {
   for (std::size_t index = 0; index < manifest.params.size(); ++index) {
     SavedParam& param = manifest.params[index];
     param.steps = state.counts.by_param[index];
+    if (state.has_frozen_master(index)) param.type = DType::fp32;
     SavedRule rule{std::string(state.rule(index))};
     for (const SlotArray* array : moment_arrays(state, index)) rule.slots.push_back(*array);
     param.rule = manifest.index_of(rule);
@@ -63,9 +64,9 @@ inline Manifest with_other_parts(const StateDict& state, const Call& call, Manif
 }
 
 /// This rank's file, as it lies in memory. It borrows all but the header and the buffers.
-class Shard {
+class ShardFile {
  public:
-  Shard(StateDict& state, const Manifest& manifest, std::span<const char> own_state)
+  ShardFile(StateDict& state, const Manifest& manifest, const SaveOptions& options)
       : buffers_(state.read_buffers()) {
     for (std::size_t index = 0; index < state.context.layout.params.size(); ++index)
       add_param(state, manifest, index);
@@ -74,8 +75,11 @@ class Shard {
                           {buffer.dtype, buffer.shape},
                           buffer.bytes.data()});
     }
+    for (const auto& [name, bytes] : options.arrays)
+      tensors_.push_back(
+          {formatted("{}{}", array_prefix, name), {"U8", {std::ssize(bytes)}}, bytes.data()});
     tensors_.push_back(
-        {std::string(state_tensor), {"U8", {std::ssize(own_state)}}, own_state.data()});
+        {std::string(state_tensor), {"U8", {std::ssize(options.state)}}, options.state.data()});
     detail::stable_sort(tensors_, std::greater(),
                         [](const Tensor& each) { return dtype_bytes(each.stored.dtype); });
 
@@ -112,7 +116,7 @@ class Shard {
       tensors_.push_back({array.tensor, {array.dtype, {array.values(own->elements).size()}}, data});
     };
     const std::int64_t first = own->elements.begin;
-    if (param.frozen) return add(manifest.weight(param), state.weight(index).address(first));
+    if (param.frozen) return add(manifest.weight(param), state.frozen(index).address(first));
     const SlotTable& slots = state.slots(index);
     for (const Slot& slot : slots) {
       if (!slot.follows_weight()) continue;
@@ -138,7 +142,7 @@ inline CopyToHost copy_from(DeviceContext& device) {
 
 /// Collective. Copies the shard to the host, and leaves the rest to a thread.
 inline void save_in_background(StateDict& state, const Call& call,
-                               std::shared_ptr<PendingCheckpoint> pending, const Shard& shard,
+                               std::shared_ptr<PendingCheckpoint> pending, const ShardFile& shard,
                                Manifest manifest, const SaveOptions& options) {
   ProcessGroup& group = state.context.group();
   const Parts parts = shard.parts();
@@ -212,10 +216,10 @@ SHARDOPT_FUNC Path save(StateDict& state, const Path& run, const SaveOptions& op
   // A background thread must not follow a later change of the working folder.
   auto pending = std::make_shared<PendingCheckpoint>(std::filesystem::absolute(run),
                                                      std::move(*plan), parts.rank(), parts.ranks());
-  std::optional<Shard> shard;
+  std::optional<ShardFile> shard;
   parts.together<FileError>(call, [&] {
     pending->create_marker();
-    shard.emplace(state, manifest, options.state);
+    shard.emplace(state, manifest, options);
   });
 
   if (options.background) {

@@ -69,7 +69,7 @@ class WeightFiles {
   [[nodiscard]] std::map<std::string, Shape> shapes() const {
     std::map<std::string, Shape> all;
     for (const auto& [name, entry] : tensors_) {
-      if (dtype_named(entry.tensor.dtype) && entry.tensor.shape.size() <= Shape::max_dimensions)
+      if (is_weight_float(entry.tensor.dtype) && entry.tensor.shape.size() <= Shape::max_dimensions)
         all.emplace(name, entry.tensor.shape);
     }
     return all;

@@ -27,7 +27,7 @@ class GradientSink {
  public:
   /// `sources` hold elements `part` of the shard, and can be read on Stream::transfer.
   /// The parts of a shard come in order, and start on multiples of `tile_elements`.
-  virtual void receive(std::size_t unit, Range part, const Sources& sources) = 0;
+  virtual void receive(std::size_t segment, Range part, const Sources& sources) = 0;
 
  protected:
   ~GradientSink() = default;
@@ -39,7 +39,7 @@ struct ReduceScatter {
   std::byte* whole = nullptr;
   DType type = DType::fp32;
   std::int64_t shard_elements = 0;
-  std::size_t unit = 0;
+  std::size_t segment = 0;
   GradientSink* sink = nullptr;
   Scope scope = Scope::shard_group;
 };

@@ -346,7 +346,7 @@ class QueuedCollectives final : public Collectives {
         transfer.whole + (team.member * transfer.shard_elements * size_of(transfer.type));
     for (int member = 0; member < team.size; ++member)
       sources_[static_cast<std::size_t>(member)] = on(team.rank_of(member), own_slice);
-    transfer.sink->receive(transfer.unit, {0, transfer.shard_elements},
+    transfer.sink->receive(transfer.segment, {0, transfer.shard_elements},
                            {sources_.data(), team.size, transfer.type});
     return true;
   }

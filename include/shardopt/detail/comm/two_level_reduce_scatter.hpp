@@ -132,10 +132,11 @@ class TwoLevelReduceScatter {
       const auto* sums = reinterpret_cast<const float*>(staged_ + areas_.sums_in);
       sources_.clear();
       for (int run = 0; run < runs(); ++run) sources_.push_back(sums + (run * part.size()));
-      transfer.sink->receive(transfer.unit, part, {sources_.data(), runs(), DType::fp32, runs()});
+      transfer.sink->receive(transfer.segment, part,
+                             {sources_.data(), runs(), DType::fp32, runs()});
     } else {
       point_at_slices(transfer, part, 0);
-      transfer.sink->receive(transfer.unit, part, {sources_.data(), ranks_, transfer.type});
+      transfer.sink->receive(transfer.segment, part, {sources_.data(), ranks_, transfer.type});
     }
   }
 

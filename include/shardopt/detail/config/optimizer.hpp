@@ -27,6 +27,7 @@ class OptimizerSection {
         caller_(caller),
         config_(config),
         is_there_(keys.first_in("optimizer") != nullptr) {
+    config.has_optimizer = is_there_;
     const Setting<std::string> type = keys.get("optimizer.type", [](const Entry& entry) {
       return one_of<std::string>(
           entry,

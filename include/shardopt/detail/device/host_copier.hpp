@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <vector>
 
@@ -35,6 +36,25 @@ struct Values {
   }
 };
 
+/// On the host. One of the two types is fp32, which holds each integer exactly.
+inline void convert(void* target, DType type, const Values& values) {
+  const std::int64_t count = values.elements.size();
+  if (!is_integer(type) && !is_integer(values.type))
+    return cpu_kernels::add({target, type, values.data, values.type, count}, {0, count});
+  auto* bytes = static_cast<std::byte*>(target);
+  for (std::int64_t i = 0; i < count; ++i) {
+    float value = 0;
+    if (is_integer(type)) {
+      std::memcpy(&value, values.data + (4 * i), sizeof value);
+      bytes[i] = static_cast<std::byte>(static_cast<int>(value));
+    } else {
+      const int byte = std::to_integer<int>(values.data[i]);
+      value = static_cast<float>(values.type == DType::int8 && byte > 127 ? byte - 256 : byte);
+      std::memcpy(bytes + (4 * i), &value, sizeof value);
+    }
+  }
+}
+
 /// Rounds values to another element type. A result is valid until the next call.
 class Converter {
  public:
@@ -48,7 +68,7 @@ class Converter {
     if (values.type == type) return values;
     const std::int64_t count = values.elements.size();
     room.resize(static_cast<std::size_t>(count * size_of(type)));
-    cpu_kernels::add({room.data(), type, values.data, values.type, count}, {0, count});
+    convert(room.data(), type, values);
     return {room.data(), values.elements, type};
   }
 
@@ -66,7 +86,7 @@ class HostCopier {
     const std::int64_t count = std::ssize(floats);
     raw_.resize(static_cast<std::size_t>(count * size_of(source.type)));
     copy(raw_.data(), source.address(first), std::ssize(raw_));
-    cpu_kernels::add({floats.data(), DType::fp32, raw_.data(), source.type, count}, {0, count});
+    convert(floats.data(), DType::fp32, {raw_.data(), {0, count}, source.type});
   }
 
   /// Writes those of `values` that `target` holds.

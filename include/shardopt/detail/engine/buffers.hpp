@@ -14,6 +14,8 @@ struct Buffer {
   std::string dtype;
   std::vector<std::int64_t> shape;
   std::string bytes{};
+  /// It stands for a parameter that cannot be sharded.
+  bool is_parameter = false;
 };
 
 using BufferMap = std::map<std::string, Buffer, std::less<>>;

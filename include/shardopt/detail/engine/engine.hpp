@@ -17,6 +17,7 @@
 #include "shardopt/memory_plan.hpp"
 #include "shardopt/model.hpp"
 #include "shardopt/options.hpp"
+#include "shardopt/shard.hpp"
 #include "shardopt/snapshot.hpp"
 #include "shardopt/step.hpp"
 #include "shardopt/tensor_view.hpp"
@@ -25,6 +26,8 @@
 namespace shardopt::detail {
 
 class EmaParams;
+class Call;
+class FrozenMasters;
 class GradReducer;
 class GradShard;
 class GradTracker;
@@ -45,7 +48,6 @@ class TensorNorms;
 class TileTable;
 class Updater;
 struct Coordinates;
-struct ShardNorm;
 struct StepDecision;
 
 /// A TensorView of any element type.
@@ -115,11 +117,19 @@ class SHARDOPT_STD_LAYOUT Engine {
   std::vector<float> moment(ParamId param, std::string_view name);
   WholeCopy snapshot(const SnapshotOptions& given);
 
+  // In shards_impl.hpp.
+  double reduce_gradients();
+  void set_has_gradient(ParamId param, bool has);
+  [[nodiscard]] Shard shard(ParamId param, std::string_view name) const;
+  void read_shard(ParamId param, std::string_view name, std::span<float> values) const;
+  void write_shard(ParamId param, std::string_view name, std::span<const float> values);
+  void publish(std::span<const ParamId> written);
+
   [[nodiscard]] ProcessGroup& group() const;
   [[nodiscard]] const Model& model() const;
   [[nodiscard]] const Options& options() const;
   [[nodiscard]] const MemoryPlan& memory() const;
-  [[nodiscard]] DType compute_type() const;
+  [[nodiscard]] DType type(ParamId param) const;
   [[nodiscard]] double loss_scale() const;
   [[nodiscard]] std::int64_t step_count() const;
   /// Grows whenever gradients are dropped: with each step, applied or not, and each discard.
@@ -127,18 +137,23 @@ class SHARDOPT_STD_LAYOUT Engine {
   [[nodiscard]] StateDict& state_dict() const { return *state_dict_; }
 
  private:
+  /// `reduced` lasts from `reduce_gradients` to the next backward lease or step.
+  enum class GradPhase : std::uint8_t { collecting, reduced };
+
   /// Local. Makes the parts that reserve memory, and allocates none of it.
   Engine(const Policies& policies, const StageParts& stage, const Model& model,
          const Options& options, const Coordinates& coordinates, const Topology& topology);
 
   // The phases of a step.
-  ShardNorm reduce_gradients();
+  void finish_reductions(std::string_view function);
   void prepare_update(const StepOptions& given, std::span<const double> rates,
                       const StepDecision& decision);
   void clear_gradients();
   void update_weights(bool takes_norms);
 
-  [[nodiscard]] bool needs_weights(const OpenLease& lease) const;
+  void round_master(const Call& call, ParamId param);
+
+  [[nodiscard]] bool needs_weights(const OpenLease& lease, std::size_t segment) const;
   void log(std::string_view function, const OpenLease& lease, bool collective,
            bool abandoned) const;
 
@@ -154,6 +169,7 @@ class SHARDOPT_STD_LAYOUT Engine {
   std::unique_ptr<GradShard> sums_;
   std::unique_ptr<GradReducer> reducer_;
   std::unique_ptr<OptimizerState> slots_;
+  std::unique_ptr<FrozenMasters> frozen_;
   std::unique_ptr<Updater> updater_;
   std::unique_ptr<Orthogonalizer> matrices_;
   std::unique_ptr<EmaParams> ema_;
@@ -168,6 +184,7 @@ class SHARDOPT_STD_LAYOUT Engine {
   std::unique_ptr<TensorNorms> norms_;
   std::unique_ptr<StepTimer> timer_;
   std::unique_ptr<StateDict> state_dict_;
+  GradPhase phase_ = GradPhase::collecting;
 };
 
 /// Any `Optimizer`.
@@ -181,5 +198,6 @@ concept HasEngine = requires(O optimizer) {
 #ifndef SHARDOPT_COMPILED
 #include "shardopt/detail/engine/between_steps_impl.hpp"
 #include "shardopt/detail/engine/engine_impl.hpp"
+#include "shardopt/detail/engine/shards_impl.hpp"
 #include "shardopt/detail/engine/whole_tensors_impl.hpp"
 #endif

@@ -9,6 +9,7 @@
 #include <span>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "shardopt/detail/base/leak.hpp"
 #include "shardopt/detail/comm/staging.hpp"
@@ -60,6 +61,7 @@ SHARDOPT_FUNC Engine::Engine(const Policies& policies, const StageParts& stage, 
   }
   reducer_ = std::make_unique<GradReducer>(context, *sums_);
   slots_ = std::make_unique<OptimizerState>(context, *state_, *params_);
+  frozen_ = std::make_unique<FrozenMasters>(context);
   const Updater::Operands operands{*state_, *tiles_, *sums_, *slots_};
   if (offloaded) {
     updater_ = std::make_unique<HostUpdater>(context, operands);
@@ -68,7 +70,9 @@ SHARDOPT_FUNC Engine::Engine(const Policies& policies, const StageParts& stage, 
   }
   matrices_ = std::make_unique<Orthogonalizer>(context, *state_, *sums_, *updater_);
   ema_ = std::make_unique<EmaParams>(context, *updater_);
-  reserve_staging(context, context.planner, grads_->type(), context.transfers);
+  const DType wire = context.layout.widest_trained(
+      [&](const SegmentLayout& segment) { return grads_->type(segment); });
+  reserve_staging(context, context.planner, wire, context.transfers);
 }
 
 SHARDOPT_FUNC MemoryPlan Engine::plan(const Policies& policies, const StageParts& stage,
@@ -98,8 +102,8 @@ SHARDOPT_FUNC Engine::Engine(const Policies& policies, const StageParts& stage, 
   settings_ = std::make_unique<ParamSettings>(context, counter_->counts().by_param, *updater_);
   norms_ = std::make_unique<TensorNorms>(context, *tiles_);
   timer_ = std::make_unique<StepTimer>(context);
-  state_dict_ = std::make_unique<StateDict>(context, *parts_, *slots_, counter_->counts(), *params_,
-                                            *ema_, *leases_, *grad_tracker_);
+  state_dict_ = std::make_unique<StateDict>(context, *parts_, *slots_, *frozen_, counter_->counts(),
+                                            *params_, *ema_, *leases_, *grad_tracker_);
   context.group().barrier(context.call("Optimizer"));  // It exists on all ranks, or on none.
 }
 
@@ -118,21 +122,30 @@ SHARDOPT_FUNC OpenLease Engine::open(UnitId unit, OpenLease lease) {
   const std::string_view function = lease.backward ? "backward" : "forward";
   state_dict_->require_set(function, unit);
   leases_->require_may_open(lease);
-  if (needs_weights(lease)) params_->require_room(lease.unit);
-  if (lease.ema) ema_->require_room(lease.unit);
-  if (lease.backward) grads_->require_room(lease.unit);
+  const std::vector<std::size_t>& segments = context_->layout.units[lease.unit];
+  for (const std::size_t segment : segments) {
+    if (needs_weights(lease, segment)) params_->require_room(segment);
+    if (lease.ema) ema_->require_room(segment);
+    if (lease.backward) grads_->require_room(segment);
+  }
 
   const ProfilerRange range(context_->device(),
                             lease.backward ? "shardopt backward" : "shardopt forward");
   group().failing_together([&] {
     log(lease.ema ? "forward with ema" : function, lease, false, false);
     timer_->time(&StepTimings::gathers, Stream::trainer, [&] {
-      if (needs_weights(lease)) lease.weights = params_->unshard(lease.unit);
-      if (lease.ema) lease.averages = ema_->unshard(lease.unit);
+      for (const std::size_t segment : segments) {
+        OpenLease::Buffers& buffers = lease[context_->type(segment)];
+        if (needs_weights(lease, segment)) buffers.weights = params_->unshard(segment);
+        if (lease.ema) buffers.averages = ema_->unshard(segment);
+      }
     });
     if (!lease.backward) return;
-    timer_->time(&StepTimings::reductions, Stream::trainer,
-                 [&] { lease.gradients = grads_->open(lease.unit); });
+    phase_ = GradPhase::collecting;
+    timer_->time(&StepTimings::reductions, Stream::trainer, [&] {
+      for (const std::size_t segment : segments)
+        lease[context_->type(segment)].gradients = grads_->open(segment);
+    });
   });
   leases_->opened(lease);
   ++group().open_leases;
@@ -142,8 +155,9 @@ SHARDOPT_FUNC OpenLease Engine::open(UnitId unit, OpenLease lease) {
 SHARDOPT_FUNC const std::byte* Engine::weight(const OpenLease& lease, ParamId param) const {
   if (group().has_ended()) group().throw_if_failed();
   const std::int64_t start = leases_->offset(lease, param);
+  const OpenLease::Buffers& buffers = lease[type(param)];
   const std::byte* whole =
-      lease.ema && !model().options(param).frozen ? lease.averages : lease.weights;
+      lease.ema && !model().options(param).frozen ? buffers.averages : buffers.weights;
   return whole == nullptr ? nullptr : whole + start;  // Empty tensors need no buffer.
 }
 
@@ -151,7 +165,7 @@ SHARDOPT_FUNC std::byte* Engine::gradient(const OpenLease& lease, ParamId param,
   if (group().has_ended()) group().throw_if_failed();
   if (model().options(param).frozen)
     fail("grad: '{}' is frozen, and has no gradient", model().name(param));
-  std::byte* data = lease.gradients + leases_->offset(lease, param);
+  std::byte* data = lease[type(param)].gradients + leases_->offset(lease, param);
   grad_tracker_->request(lease, param.index(), overwrite);
   return data;
 }
@@ -165,13 +179,18 @@ SHARDOPT_FUNC void Engine::close(const OpenLease& lease, bool abandoned) noexcep
     const bool starts_early = lease.last && !grads_->collective();
     const std::string_view backward = starts_early ? "end of last backward" : "end of backward";
     log(lease.backward ? backward : "end of forward", lease, starts_early, abandoned);
+    const std::vector<std::size_t>& segments = context_->layout.units[lease.unit];
     if (lease.backward) {
-      grad_tracker_->complete(lease, abandoned);
-      timer_->time(&StepTimings::reductions, Stream::trainer,
-                   [&] { grads_->close(lease.unit, lease.last, *reducer_); });
+      for (const std::size_t segment : segments)
+        grad_tracker_->complete(lease, context_->layout.segments[segment], abandoned);
+      timer_->time(&StepTimings::reductions, Stream::trainer, [&] {
+        for (const std::size_t segment : segments) grads_->close(segment, lease.last, *reducer_);
+      });
     }
-    if (lease.ema) ema_->reshard(lease.unit);
-    if (needs_weights(lease)) params_->reshard(lease.unit);
+    for (const std::size_t segment : segments) {
+      if (lease.ema) ema_->reshard(segment);
+      if (needs_weights(lease, segment)) params_->reshard(segment);
+    }
     if (abandoned) group().note(user_call);  // The exception came from there.
   } catch (...) {
     group().fail_with_current_exception();
@@ -179,8 +198,8 @@ SHARDOPT_FUNC void Engine::close(const OpenLease& lease, bool abandoned) noexcep
 }
 
 /// Frozen parameters have no average, and show their weights.
-SHARDOPT_FUNC bool Engine::needs_weights(const OpenLease& lease) const {
-  return !lease.ema || context_->layout.units[lease.unit].frozen_shard > 0;
+SHARDOPT_FUNC bool Engine::needs_weights(const OpenLease& lease, std::size_t segment) const {
+  return !lease.ema || context_->layout.segments[segment].frozen_shard > 0;
 }
 
 /// The ranks compare the call if it is `collective`, or if the lease as such involves them.
@@ -199,7 +218,8 @@ SHARDOPT_FUNC StepResult Engine::step(const StepOptions& given) {
   const DefaultFloatMode ieee;
   const std::span<const double> rates = counter_->rates(given);
   const double scale = loss_scale();
-  const ShardNorm norm = reduce_gradients();
+  finish_reductions(phase_ == GradPhase::reduced ? "step, once reduced" : "step");
+  const ShardNorm norm = sums_->norm(parts_->is_counted());
   // All ranks reach the same decision here, or all throw. No weight has changed yet.
   StepDecision decision;
   timer_->time_on_host(&StepTimings::other_ranks,
@@ -217,23 +237,24 @@ SHARDOPT_FUNC StepResult Engine::step(const StepOptions& given) {
 }
 
 /// Finishes the reductions, and waits for them: the step's one wait for the device.
-SHARDOPT_FUNC ShardNorm Engine::reduce_gradients() {
+SHARDOPT_FUNC void Engine::finish_reductions(std::string_view function) {
   group().throw_if_failed();
-  leases_->require_none_open("step");
+  leases_->require_none_open(function);
   const ProfilerRange range(context_->device(), "shardopt reduce");
   group().failing_together([&] {
-    group().announce(context_->call("step"));
+    group().announce(context_->call(function));
     timer_->time(&StepTimings::reductions, Stream::trainer, [&] {
-      grads_->flush(*reducer_);
-      reducer_->finish();
-      for (std::size_t unit = 0; unit < context_->layout.units.size(); ++unit)
-        state_->after_reduction(unit, *sums_);
+      if (phase_ == GradPhase::collecting) {
+        grads_->flush(*reducer_);
+        reducer_->finish();
+        for (std::size_t segment = 0; segment < context_->layout.segments.size(); ++segment)
+          state_->after_reduction(segment, *sums_);
+      }
       sums_->request_norm();
       context_->collectives().synchronize();
     });
     params_->next_step();
   });
-  return sums_->norm(parts_->is_counted());
 }
 
 /// All that still needs the gradient sums as they are. The update of a skipped step, which only
@@ -260,7 +281,7 @@ SHARDOPT_FUNC void Engine::prepare_update(const StepOptions& given, std::span<co
   });
 }
 
-/// Enqueues the update and the gather of each unit that changes, in forward order.
+/// Enqueues the update and the gather of each segment that changes, in forward order.
 SHARDOPT_FUNC void Engine::update_weights(bool takes_norms) {
   // An average moves even where no weight does.
   const auto moves = [&](std::size_t param) {
@@ -268,13 +289,13 @@ SHARDOPT_FUNC void Engine::update_weights(bool takes_norms) {
   };
   const ProfilerRange range(context_->device(), "shardopt update");
   group().failing_together([&] {
-    for (std::size_t unit = 0; unit < context_->layout.units.size(); ++unit) {
-      const UnitLayout& layout = context_->layout.units[unit];
+    for (std::size_t segment = 0; segment < context_->layout.segments.size(); ++segment) {
+      const SegmentLayout& layout = context_->layout.segments[segment];
       if (layout.trainable_shard == 0 || std::ranges::none_of(layout.trainable_params, moves))
         continue;
-      updater_->update(unit, params_->target(unit));
-      params_->publish(unit);
-      ema_->invalidate(unit);
+      updater_->update(segment, params_->target(segment));
+      params_->publish(segment);
+      ema_->invalidate(segment);
     }
     sums_->release();
     // Another rank may need the weights while this one waits in a call of the trainer's own.
@@ -288,6 +309,7 @@ SHARDOPT_FUNC void Engine::clear_gradients() {
   reducer_->clear();
   sums_->clear();
   grad_tracker_->clear();
+  phase_ = GradPhase::collecting;
 }
 
 SHARDOPT_FUNC void Engine::discard_gradients() {
@@ -304,7 +326,9 @@ SHARDOPT_FUNC ProcessGroup& Engine::group() const { return context_->group(); }
 SHARDOPT_FUNC const Model& Engine::model() const { return context_->model; }
 SHARDOPT_FUNC const Options& Engine::options() const { return context_->options; }
 SHARDOPT_FUNC const MemoryPlan& Engine::memory() const { return context_->planner.plan(); }
-SHARDOPT_FUNC DType Engine::compute_type() const { return context_->policies.compute; }
+SHARDOPT_FUNC DType Engine::type(ParamId param) const {
+  return context_->layout.segment_of(model().index_of(param)).type;
+}
 SHARDOPT_FUNC double Engine::loss_scale() const { return counter_->loss_scale(); }
 SHARDOPT_FUNC std::int64_t Engine::step_count() const { return counter_->counts().applied; }
 SHARDOPT_FUNC std::int64_t Engine::gradient_round() const { return grad_tracker_->round(); }

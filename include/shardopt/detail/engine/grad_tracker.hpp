@@ -22,27 +22,33 @@ class GradTracker {
 
   /// Zero-fills at the first request of a lease, unless the caller will overwrite it.
   void request(const OpenLease& lease, std::size_t param, bool overwrite) {
-    if (!asked_[param] && !overwrite) zero(lease, context_.layout.params[param].range);
+    if (!asked_[param] && !overwrite)
+      zero(lease, context_.layout.segment_of(param), context_.layout.params[param].range);
     asked_[param] = true;
-    touched_[param / 8] |= std::byte{1} << (param % 8);
+    set_touched(param, true);
   }
 
   /// Makes a contribution whole: a gradient that was not asked for is zero. An abandoned
   /// lease contributes only zeros, which keeps the ranks in step, and is remembered.
-  void complete(const OpenLease& lease, bool abandoned) {
+  void complete(const OpenLease& lease, const SegmentLayout& segment, bool abandoned) {
     if (abandoned && !abandoned_) abandoned_ = lease.unit;
     Range gap;
-    for (const std::size_t param : context_.layout.units[lease.unit].trainable_params) {
+    for (const std::size_t param : segment.trainable_params) {
       const Range range = context_.layout.params[param].range;
       if (asked_[param] && !abandoned) {
-        zero(lease, gap);
+        zero(lease, segment, gap);
         gap = {};
       } else {
         gap = {gap.empty() ? range.begin : gap.begin, range.end};
       }
       asked_[param] = false;
     }
-    zero(lease, gap);
+    zero(lease, segment, gap);
+  }
+
+  void set_touched(std::size_t param, bool is_touched) {
+    const std::byte bit = std::byte{1} << (param % 8);
+    touched_[param / 8] = is_touched ? touched_[param / 8] | bit : touched_[param / 8] & ~bit;
   }
 
   /// A bit for each parameter whose gradient this rank has asked for in this step.
@@ -58,10 +64,10 @@ class GradTracker {
   [[nodiscard]] std::int64_t round() const { return round_; }
 
  private:
-  void zero(const OpenLease& lease, Range part) const {
+  void zero(const OpenLease& lease, const SegmentLayout& segment, Range part) const {
     if (part.empty()) return;
-    context_.device().fill(lease.gradients + context_.bytes(part.begin), std::byte{0},
-                           context_.bytes(part.size()), Stream::trainer);
+    context_.device().fill(lease[segment.type].gradients + segment.bytes(part.begin), std::byte{0},
+                           segment.bytes(part.size()), Stream::trainer);
   }
 
   const RankContext& context_;

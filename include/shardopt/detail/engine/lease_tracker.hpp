@@ -42,15 +42,15 @@ class LeaseTracker {
     if (lease.backward) units_[lease.unit].in_backward = false;
   }
 
-  /// Where `param` starts in the lease's buffers, in bytes.
+  /// Where `param` starts in the buffers of its segment, in bytes.
   [[nodiscard]] std::int64_t offset(const OpenLease& lease, ParamId param) const {
     const std::size_t index = config_.model.index_of(param);
-    const std::size_t unit = config_.layout.params[index].unit;
+    const std::size_t unit = config_.layout.segment_of(index).unit;
     if (unit != lease.unit) {
       fail("'{}' is in unit '{}', but this lease is on '{}'", config_.model.name(param),
            config_.unit_name(unit), config_.unit_name(lease.unit));
     }
-    return config_.bytes(config_.layout.offset_in_unit(index));
+    return config_.layout.offset_in_segment(index);
   }
 
  private:

@@ -57,7 +57,7 @@ class ParamSettings {
             context_.model.name(param), step.lr, step.weight_decay, decision.grad_norm);
       };
       largest = std::max(largest, bound_after(largest_weight_, std::numeric_limits<float>::max()));
-      if (context_.policies.compute == DType::fp16) bound_after(1, 65504);
+      if (context_.layout.segment_of(param.index()).type == DType::fp16) bound_after(1, 65504);
     }
     largest_weight_ = largest;
   }

@@ -6,6 +6,7 @@
 #include <future>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -19,6 +20,7 @@
 #include "shardopt/detail/engine/step_counter.hpp"
 #include "shardopt/detail/engine/weight_check.hpp"
 #include "shardopt/detail/state/ema_params.hpp"
+#include "shardopt/detail/state/frozen_masters.hpp"
 #include "shardopt/detail/state/optimizer_state.hpp"
 #include "shardopt/detail/state/stage_parts.hpp"
 
@@ -33,12 +35,13 @@ class SaveHistory;
 class StateDict {
  public:
   StateDict(const RankContext& the_context, const ModelParts& the_parts,
-            const OptimizerState& the_slots, StepCounts& the_counts, Params& params, EmaParams& ema,
-            const LeaseTracker& leases, const GradTracker& grads)
+            const OptimizerState& the_slots, const FrozenMasters& frozen, StepCounts& the_counts,
+            Params& params, EmaParams& ema, const LeaseTracker& leases, const GradTracker& grads)
       : context(the_context),
         parts(the_parts),
         counts(the_counts),
         slots_(the_slots),
+        frozen_(frozen),
         params_(params),
         ema_(ema),
         leases_(leases),
@@ -47,7 +50,7 @@ class StateDict {
         unset_(context.layout.units.size()) {
     for (std::size_t param = 0; param < is_set_.size(); ++param) {
       is_set_[param] = context.layout.params[param].range.empty();
-      if (!is_set_[param]) ++unset_[context.layout.params[param].unit];
+      if (!is_set_[param]) ++unset_[context.layout.segment_of(param).unit];
     }
   }
 
@@ -75,15 +78,29 @@ class StateDict {
     return context.groups.rules()[context.groups.rule_of(param)].name;
   }
 
+  /// Throws UsageError if the parameter has none of that name, or none that is a moment.
+  [[nodiscard]] const Slot& find_slot(std::string_view function, ParamId param,
+                                      std::string_view name, bool is_moment = false) const {
+    const Model& model = context.model;
+    if (model.options(param).frozen)
+      fail("{}: '{}' is frozen, and has no moments", function, model.name(param));
+    std::string known;
+    for (const Slot& slot : slots(param.index())) {
+      if (is_moment && slot.follows_weight()) continue;
+      if (slot.name == name) return slot;
+      known += formatted("{}'{}'", known.empty() ? "" : ", ", slot.name);
+    }
+    fail("{}: {} has no moment '{}'. For '{}' it keeps {}", function, rule(param.index()), name,
+         model.name(param), known.empty() ? "none" : known);
+  }
+
   /// Empty with no adapter.
   [[nodiscard]] BufferMap read_buffers() const {
     const auto module = buffers.lock();
     return module ? module->read() : BufferMap();
   }
 
-  [[nodiscard]] WeightCheck weight_check() const {
-    return {context.model, context.policies.compute};
-  }
+  [[nodiscard]] WeightCheck weight_check() const { return WeightCheck(context); }
 
   /// Collective. Returns once all ranks have made this call, and have no lease or work under way.
   [[nodiscard]] Call begin(std::string_view function, std::string_view subject,
@@ -104,7 +121,7 @@ class StateDict {
   [[nodiscard]] bool is_set(std::size_t param) const { return is_set_[param]; }
 
   void mark_set(std::size_t param, bool set = true) {
-    if (is_set_[param] != set) unset_[context.layout.params[param].unit] += set ? -1 : 1;
+    if (is_set_[param] != set) unset_[context.layout.segment_of(param).unit] += set ? -1 : 1;
     is_set_[param] = set;
   }
 
@@ -123,10 +140,17 @@ class StateDict {
     return context.layout.params[param].frozen;
   }
 
-  /// In the compute type.
+  /// In the type that leases show.
   [[nodiscard]] LocalTensor weight(std::size_t param) const { return params_.local(param); }
 
-  /// The elements whose most exact value this rank holds: the master's, or a frozen weight's.
+  [[nodiscard]] bool has_frozen_master(std::size_t param) const { return frozen_.has(param); }
+
+  /// A frozen parameter's most exact values, which include this rank's shard.
+  [[nodiscard]] LocalTensor frozen(std::size_t param) const {
+    return frozen_.has(param) ? frozen_.local(param) : weight(param);
+  }
+
+  /// The elements that this rank holds of the master, or of a frozen weight.
   [[nodiscard]] Range elements(std::size_t param) const {
     return is_frozen(param) ? weight(param).elements : slots(param).elements(param);
   }
@@ -134,6 +158,7 @@ class StateDict {
   /// Makes `values` the weight and master of those elements that this rank holds, and perhaps their
   /// EMA. `invalidate` or `publish` must go with it.
   void assign(HostCopier& copier, std::size_t param, const Values& values, bool ema = true) const {
+    if (frozen_.has(param)) copier.store(frozen_.local(param), values);
     if (is_frozen(param)) return copier.store(weight(param), values);
     const SlotTable& table = slots(param);
     const auto store = [&](const Slot::Array& array, const Values& part) {
@@ -172,19 +197,23 @@ class StateDict {
     }
   }
 
-  void invalidate(std::size_t unit) const {
-    params_.invalidate(unit);
-    ema_.invalidate(unit);
+  void invalidate(std::size_t segment) const {
+    params_.invalidate(segment);
+    ema_.invalidate(segment);
+  }
+
+  /// Collective, once all ranks have written their shards of the segment.
+  void publish(std::size_t segment) const {
+    ema_.invalidate(segment);
+    context.own_shard(segment).empty() ? params_.invalidate(segment) : params_.publish(segment);
   }
 
   /// Collective. Each rank has assigned its own `elements`, and now gets the weights of the others.
   void publish(const Call& call) const {
     context.group().barrier(call);
     context.group().failing_together([&] {
-      for (std::size_t unit = 0; unit < unset_.size(); ++unit) {
-        invalidate(unit);
-        if (!context.own_shard(unit).empty()) params_.publish(unit);
-      }
+      for (std::size_t segment = 0; segment < context.layout.segments.size(); ++segment)
+        publish(segment);
     });
     context.synchronize(call);
   }
@@ -196,9 +225,9 @@ class StateDict {
     };
   }
 
-  /// Decodes a slot, from the start of a block on. A frozen parameter has only its weight.
+  /// Decodes a slot, from the start of a block on. A frozen parameter has only one.
   [[nodiscard]] ChunkFunction reader(const Slot& slot, std::size_t param) const {
-    if (is_frozen(param)) return reader(weight(param));
+    if (is_frozen(param)) return reader(frozen(param));
     return [this, &slot, param, stored = std::vector<std::vector<std::byte>>(slot.arrays.size())](
                std::int64_t first, std::span<float> values) mutable {
       for (std::size_t i = 0; i < stored.size(); ++i) {
@@ -213,6 +242,7 @@ class StateDict {
 
  private:
   const OptimizerState& slots_;
+  const FrozenMasters& frozen_;
   Params& params_;
   EmaParams& ema_;
   const LeaseTracker& leases_;

@@ -41,9 +41,9 @@ class TensorNorms {
   /// After the reduction. `divisor` is what averages and unscales the sums.
   void take_gradients(const GradShard& sums, double divisor) {
     divisor_ = divisor;
-    for_each_own_piece([&](Squares& piece, std::size_t unit, Range tiles) {
+    for_each_own_piece([&](Squares& piece, std::size_t segment, Range tiles) {
       piece = {};
-      for (std::int64_t tile = tiles.begin; sums.has_sum(unit) && tile < tiles.end; ++tile)
+      for (std::int64_t tile = tiles.begin; sums.has_sum(segment) && tile < tiles.end; ++tile)
         piece.gradient += sums.squares(tile);
     });
   }
@@ -52,7 +52,7 @@ class TensorNorms {
   void take_weights(const Call& call, const Updater& updater) {
     updater.request_norms();
     context_.collectives().synchronize();
-    for_each_own_piece([&](Squares& piece, std::size_t /*unit*/, Range tiles) {
+    for_each_own_piece([&](Squares& piece, std::size_t /*segment*/, Range tiles) {
       for (std::int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
         piece.weight += updater.norms(tile).weight;
         piece.update += updater.norms(tile).update;
@@ -89,13 +89,13 @@ class TensorNorms {
   template <class Visitor>
   void for_each_piece(int shard, const Visitor& visit) const {
     const Layout& layout = context_.layout;
-    for (const UnitLayout& unit : layout.units) {
-      const std::int64_t begin = shard * unit.trainable_shard;
-      auto param = std::ranges::partition_point(unit.trainable_params, [&](std::size_t each) {
+    for (const SegmentLayout& segment : layout.segments) {
+      const std::int64_t begin = shard * segment.trainable_shard;
+      auto param = std::ranges::partition_point(segment.trainable_params, [&](std::size_t each) {
         return layout.params[each].range.end <= begin;
       });
-      for (; param != unit.trainable_params.end() &&
-             layout.params[*param].range.begin < begin + unit.trainable_shard;
+      for (; param != segment.trainable_params.end() &&
+             layout.params[*param].range.begin < begin + segment.trainable_shard;
            ++param)
         visit(*param);
     }
@@ -106,7 +106,8 @@ class TensorNorms {
     auto piece = pieces_.begin() + own_.begin;
     for_each_piece(context_.shard, [&](std::size_t param) {
       const ParamLayout& at = context_.layout.params[param];
-      visit(*piece++, at.unit, tiles_.find(at.unit, at.range.within(context_.own_shard(at.unit))));
+      visit(*piece++, at.segment,
+            tiles_.find(at.segment, at.range.within(context_.own_shard(at.segment))));
     });
   }
 

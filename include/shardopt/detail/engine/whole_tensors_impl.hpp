@@ -25,7 +25,7 @@ template <class Deliver>
 void write_tensor(StateDict& state, const Call& call, std::size_t param, bool with_ema,
                   const Deliver& deliver) {
   const RankContext& context = state.context;
-  state.invalidate(context.layout.params[param].unit);
+  state.invalidate(context.layout.params[param].segment);
   context.group().failing_together([&] {
     HostCopier copier(context.device());
     deliver([&](std::int64_t first, std::span<float> values) {
@@ -117,22 +117,6 @@ class GivenTensor {
   HostCopier copier_;
 };
 
-/// Throws UsageError if the parameter has none of that name.
-inline const Slot& find_moment(const StateDict& state, std::string_view function, ParamId param,
-                               std::string_view name) {
-  const Model& model = state.context.model;
-  if (model.options(param).frozen)
-    fail("{}: '{}' is frozen, and has no moments", function, model.name(param));
-  std::string known;
-  for (const Slot& slot : state.slots(param.index())) {
-    if (slot.follows_weight()) continue;
-    if (slot.name == name) return slot;
-    known += formatted("{}'{}'", known.empty() ? "" : ", ", slot.name);
-  }
-  fail("{}: {} has no moment '{}'. For '{}' it keeps {}", function, state.rule(param.index()), name,
-       model.name(param), known.empty() ? "none" : known);
-}
-
 SHARDOPT_FUNC void Engine::set_weight(ParamId param, const UntypedView& values, bool keep_ema) {
   GivenTensor given(*context_, "set_weight", param, values);
   StateDict& state = *state_dict_;
@@ -153,7 +137,7 @@ SHARDOPT_FUNC void Engine::set_weight(ParamId param, const UntypedView& values, 
 SHARDOPT_FUNC void Engine::set_moment(ParamId param, std::string_view name,
                                       const UntypedView& values) {
   const StateDict& state = *state_dict_;
-  const Slot& slot = find_moment(state, "set_moment", param, name);
+  const Slot& slot = state.find_slot("set_moment", param, name, true);
   GivenTensor given(*context_, "set_moment", param, values);
   const bool is_square = slot.codec.coding == Coding::fourth_root ||
                          name == context_->groups.of(param.index()).rule.info().squared_moment;
@@ -223,7 +207,7 @@ SHARDOPT_FUNC std::vector<float> Engine::ema_weight(ParamId param) {
 
 SHARDOPT_FUNC std::vector<float> Engine::moment(ParamId param, std::string_view name) {
   return read_tensor(*state_dict_, "moment", param,
-                     find_moment(*state_dict_, "moment", param, name));
+                     state_dict_->find_slot("moment", param, name, true));
 }
 
 SHARDOPT_FUNC WholeCopy Engine::snapshot(const SnapshotOptions& given) {
@@ -238,7 +222,8 @@ SHARDOPT_FUNC WholeCopy Engine::snapshot(const SnapshotOptions& given) {
     for (const ParamId param : model().params()) {
       state.require_set("snapshot", param);
       copy.offsets.push_back(bytes);
-      bytes += context.bytes(round_up(model().shape(param).elements(), block_elements));
+      copy.types.push_back(type(param));
+      bytes += round_up(model().shape(param).elements(), block_elements) * size_of(type(param));
     }
     const Call call =
         context.call("snapshot", formatted("root {}{}", given.root, given.ema ? ", ema" : ""));
@@ -255,8 +240,9 @@ SHARDOPT_FUNC WholeCopy Engine::snapshot(const SnapshotOptions& given) {
                               : state.reader(state.weight(param)),
                     [&](std::int64_t first, std::span<float> values) {
                       if (!copy.is_here) return;
-                      copier.store({copy.memory.get() + copy.offsets[param], all, compute_type()},
-                                   Values::of(first, values));
+                      copier.store(
+                          {copy.memory.get() + copy.offsets[param], all, copy.types[param]},
+                          Values::of(first, values));
                     });
     }
     return copy;

@@ -29,7 +29,7 @@ struct EngineConfig : Coordinates {
         model(std::move(the_model)),
         options(std::move(the_options)),
         topology(the_topology),
-        layout(model, checked_shards()),
+        layout(model, checked_shards(), policies.compute),
         groups(model, options, policies.rule, layout) {}
 
   /// False on the CPU device, where offloading has nothing to move.
@@ -45,10 +45,13 @@ struct EngineConfig : Coordinates {
     return policies.offloads_state ? Arena::pageable : Arena::device;
   }
 
+  /// Whether weights of this type are the upper halves of their masters.
+  [[nodiscard]] bool is_lean(DType type) const { return policies.lean && type == DType::bf16; }
+
   /// In which the sum of the ranks' gradients is kept. Muon works on it in place, in fp32.
-  [[nodiscard]] DType sum_type() const {
+  [[nodiscard]] DType sum_type(const SegmentLayout& segment) const {
     const bool narrows =
-        policies.lean && options.accumulation_steps == 1 && !groups.needs_matrices();
+        is_lean(segment.type) && options.accumulation_steps == 1 && !groups.needs_matrices();
     return narrows ? DType::bf16 : DType::fp32;
   }
 
@@ -57,21 +60,28 @@ struct EngineConfig : Coordinates {
     if (!has_ema()) fail("{}: there is no moving average. Set Options::ema.decay", call);
   }
 
-  /// Of so many elements of the compute type.
-  [[nodiscard]] std::int64_t bytes(std::int64_t elements) const {
-    return elements * size_of(policies.compute);
+  [[nodiscard]] DType type(std::size_t segment) const { return layout.segments[segment].type; }
+
+  /// Of so many of a segment's weights.
+  [[nodiscard]] std::int64_t bytes(std::size_t segment, std::int64_t elements) const {
+    return layout.segments[segment].bytes(elements);
   }
 
-  /// This rank's shard of a unit's trainable range.
-  [[nodiscard]] Range own_shard(std::size_t unit) const {
-    const std::int64_t size = layout.units[unit].trainable_shard;
+  /// This rank's shard of a segment's trainable range.
+  [[nodiscard]] Range own_shard(std::size_t segment) const {
+    const std::int64_t size = layout.segments[segment].trainable_shard;
     return {shard * size, (shard + 1) * size};
   }
 
   /// The shards of this rank and its replicas, which lie side by side.
-  [[nodiscard]] Range replicated_shards(std::size_t unit) const {
-    const std::int64_t size = replicas * layout.units[unit].trainable_shard;
+  [[nodiscard]] Range replicated_shards(std::size_t segment) const {
+    const std::int64_t size = replicas * layout.segments[segment].trainable_shard;
     return Range{0, size}.shifted(size * (shard / replicas));
+  }
+
+  /// That of the segment's unit.
+  [[nodiscard]] const std::string& segment_name(std::size_t segment) const {
+    return unit_name(layout.segments[segment].unit);
   }
 
   [[nodiscard]] const std::string& unit_name(std::size_t unit) const {

@@ -68,7 +68,7 @@ struct ResolvedGroup {
   }
 };
 
-/// Neighbouring parameters of a unit that have one type of rule, and so share a kernel launch.
+/// Neighbouring parameters of a segment that have one type of rule, and so share a kernel launch.
 struct RuleRun {
   std::size_t rule = 0;
   std::size_t first_param = 0;
@@ -88,7 +88,7 @@ class GroupTable {
     is_trained_.resize(groups_.size());
     for (const ParamId param : model.params()) add(model, param);
     if (rules_.empty()) rules_.push_back(groups_.front().rule.info());
-    for (const UnitLayout& unit : layout.units) add_runs(layout, unit);
+    for (const SegmentLayout& segment : layout.segments) add_runs(layout, segment);
   }
 
   /// By name, so the default one comes first.
@@ -103,7 +103,9 @@ class GroupTable {
   /// The types of rule that are in use, and which of them updates a trainable parameter.
   [[nodiscard]] const std::vector<RuleInfo>& rules() const { return rules_; }
   [[nodiscard]] std::size_t rule_of(std::size_t param) const { return rule_of_[param]; }
-  [[nodiscard]] const std::vector<RuleRun>& runs(std::size_t unit) const { return runs_[unit]; }
+  [[nodiscard]] const std::vector<RuleRun>& runs(std::size_t segment) const {
+    return runs_[segment];
+  }
 
   [[nodiscard]] bool needs_matrices() const {
     return std::ranges::any_of(rules_, &RuleInfo::needs_matrices);
@@ -165,13 +167,14 @@ class GroupTable {
     if (index == rules_.size()) rules_.push_back(rule);
   }
 
-  void add_runs(const Layout& layout, const UnitLayout& unit) {
+  void add_runs(const Layout& layout, const SegmentLayout& segment) {
     std::vector<RuleRun>& runs = runs_.emplace_back();
-    for (const std::size_t param : unit.trainable_params) {
+    for (const std::size_t param : segment.trainable_params) {
       const Range range = layout.params[param].range;
       if (range.empty() || (!runs.empty() && runs.back().rule == rule_of_[param])) continue;
       if (!runs.empty()) runs.back().range.end = range.begin;
-      runs.push_back({rule_of_[param], param, {range.begin, layout.shards * unit.trainable_shard}});
+      runs.push_back(
+          {rule_of_[param], param, {range.begin, layout.shards * segment.trainable_shard}});
     }
   }
 

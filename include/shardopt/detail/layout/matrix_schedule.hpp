@@ -25,7 +25,7 @@ namespace shardopt::detail {
 /// Row-major, as the parameter is.
 struct Matrix {
   std::size_t param = 0;
-  /// In its unit's range.
+  /// In its segment's range.
   Range range;
   std::int64_t rows = 0;
   std::int64_t columns = 0;

@@ -57,6 +57,7 @@ void for_each_option(const Options& options, const Visitor& visit) {
   visit("prefetch_depth", options.prefetch_depth, at_least(0));
   visit("communication_sms", options.communication_sms, own_count);
   visit("poison_leases", options.poison_leases, any);
+  visit("keeps_gradient_sums", options.keeps_gradient_sums, any);
   visit("threads", options.threads, own_count);
   visit("device_memory_limit", options.device_memory_limit.value_or(0), own_count);
   visit("host_memory_limit", options.host_memory_limit.value_or(0), own_count);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -15,11 +16,12 @@
 
 namespace shardopt::detail {
 
-/// Buffers that each hold one whole unit while a lease is open, or a transfer under way.
+/// Buffers that each hold one whole segment while a lease is open, or a transfer under way.
 ///
-/// The largest units get a buffer each. The others share `max_open_leases` equal buffers, and the
-/// split falls where the total is least. One huge embedding therefore costs its size once, and any
-/// `max_open_leases` units fit whatever the order in which they open and close.
+/// The largest segments get a buffer each. The others share `max_open_leases` equal buffers, and
+/// the split falls where the total is least. One huge embedding therefore costs its size once, and
+/// any `max_open_leases` units fit whatever the order in which they open and close. Each type of
+/// segment has buffers of its own.
 ///
 /// Ranks that make the same calls pick the same buffers, which the collectives rely on.
 class BufferPool {
@@ -28,8 +30,8 @@ class BufferPool {
     Region region;
     /// Recorded when the last lease on it closed.
     const Event* closed = nullptr;
-    /// The unit that it was last claimed for, until `forget`.
-    std::optional<std::size_t> unit{};
+    /// The segment that it was last claimed for, until `forget`.
+    std::optional<std::size_t> segment{};
     int leases = 0;
     std::uint64_t last_use = 0;
     /// The last transfer from or into it.
@@ -38,17 +40,20 @@ class BufferPool {
     [[nodiscard]] std::byte* data() const { return region.data(); }
   };
 
-  /// `shard_of(unit_layout)` gives the elements per shard that a buffer holds of that unit.
+  /// `shard_of(unit_layout)` gives the elements per shard that a buffer holds of that segment.
   /// `spare` more buffers are shared, for transfers that run ahead of the leases. With no arena,
   /// the buffers have no memory, and the pool only counts leases.
   template <class ShardOf>
   BufferPool(RankContext& context, std::optional<Arena> arena, const ShardOf& shard_of,
              int spare = 0)
       : context_(context) {
-    for (const UnitLayout& unit : context.layout.units)
-      units_.push_back({context.bytes(context.shards * shard_of(unit))});
-    reserve(arena, static_cast<std::size_t>(context.options.max_open_leases) +
-                       static_cast<std::size_t>(spare));
+    for (const SegmentLayout& segment : context.layout.segments)
+      segments_.push_back({segment.bytes(context.shards * shard_of(segment))});
+    for (const DType type : all_dtypes) {
+      reserve(type, arena,
+              static_cast<std::size_t>(context.options.max_open_leases) +
+                  static_cast<std::size_t>(spare));
+    }
   }
 
   /// Adds a note to the plan if the buffers take half or more of what sharding `what` saves.
@@ -57,124 +62,147 @@ class BufferPool {
     context_.planner.add_note(formatted(
         "sharding the {} saves {}, but their lease buffers take {}. The largest unit is '{}' "
         "({}): split it, or lower max_open_leases",
-        what, format_bytes(saving), format_bytes(bytes_), context_.unit_name(largest_),
-        format_bytes(units_[largest_].bytes)));
+        what, format_bytes(saving), format_bytes(bytes_), context_.segment_name(largest_),
+        format_bytes(segments_[largest_].bytes)));
   }
 
-  /// False for a unit with nothing to hold, which must not be claimed or opened.
-  [[nodiscard]] bool serves(std::size_t unit) const { return units_[unit].bytes > 0; }
+  /// False for a segment with nothing to hold, which must not be claimed or opened.
+  [[nodiscard]] bool serves(std::size_t segment) const { return segments_[segment].bytes > 0; }
 
-  /// The buffer that holds `unit`, or null.
-  [[nodiscard]] Buffer* find(std::size_t unit) const { return units_[unit].holder; }
+  /// The buffer that holds `segment`, or null.
+  [[nodiscard]] Buffer* find(std::size_t segment) const { return segments_[segment].holder; }
 
-  /// Throws UsageError if a lease on `unit` would be one too many.
-  void require_room(std::size_t unit) const {
+  [[nodiscard]] bool is_leased(std::size_t segment) const {
+    return find(segment) != nullptr && find(segment)->leases > 0;
+  }
+
+  /// Throws UsageError if a lease on `segment` would be one too many.
+  void require_room(std::size_t segment) const {
     const int limit = context_.options.max_open_leases;
-    if (!serves(unit) || leased_ < limit || (find(unit) != nullptr && find(unit)->leases > 0))
-      return;
+    const OfType& same = of_type(segment);
+    if (!serves(segment) || same.leased < limit || is_leased(segment)) return;
     std::string open;
-    for (const Buffer& buffer : buffers_) {
-      if (buffer.leases == 0 || !buffer.unit) continue;
-      open += formatted("{}'{}'", open.empty() ? "" : ", ", context_.unit_name(*buffer.unit));
+    for (const Buffer& buffer : same.buffers) {
+      if (buffer.leases == 0 || !buffer.segment) continue;
+      open += formatted("{}'{}'", open.empty() ? "" : ", ", context_.segment_name(*buffer.segment));
     }
     fail("cannot open a lease on '{}': max_open_leases is {}, and leases are open on {}",
-         context_.unit_name(unit), limit, open);
+         context_.segment_name(segment), limit, open);
   }
 
   /// Grows with each use of a buffer.
   [[nodiscard]] std::uint64_t clock() const { return clock_; }
-  /// Counts as a use of the buffer that holds `unit`.
-  void touch(std::size_t unit) { find(unit)->last_use = ++clock_; }
+  /// Counts as a use of the buffer that holds `segment`.
+  void touch(std::size_t segment) { find(segment)->last_use = ++clock_; }
 
-  /// Gives `unit` the buffer that has been idle longest. Null if none has been since `idle_since`.
-  /// One is idle after `require_room`. `writer` waits until the buffer's earlier users are done.
-  Buffer* claim(std::size_t unit, Stream writer, std::uint64_t idle_since = UINT64_MAX) {
-    Buffer* buffer = units_[unit].dedicated != nullptr ? units_[unit].dedicated : longest_idle();
+  /// Gives `segment` the buffer that has been idle longest. Null if none has been since
+  /// `idle_since`. One is idle after `require_room`. `writer` waits until the buffer's earlier
+  /// users are done.
+  Buffer* claim(std::size_t segment, Stream writer, std::uint64_t idle_since = UINT64_MAX) {
+    Buffer* buffer = segments_[segment].dedicated != nullptr ? segments_[segment].dedicated
+                                                             : longest_idle(of_type(segment));
     if (buffer == nullptr || buffer->last_use > idle_since) return nullptr;
     context_.collectives().await_release(buffer->work, writer);
     context_.device().wait(writer, *buffer->closed);
     forget(*buffer);
-    buffer->unit = unit;
+    buffer->segment = segment;
     buffer->work = {};
     buffer->last_use = ++clock_;
-    return units_[unit].holder = buffer;
+    return segments_[segment].holder = buffer;
   }
 
-  /// A buffer must hold the unit.
-  Buffer& open(std::size_t unit) {
-    if (find(unit)->leases++ == 0) ++leased_;
-    return *find(unit);
+  /// A buffer must hold the segment.
+  Buffer& open(std::size_t segment) {
+    if (find(segment)->leases++ == 0) ++of_type(segment).leased;
+    return *find(segment);
   }
 
-  void close(std::size_t unit) {
-    if (!serves(unit)) return;
-    Buffer& buffer = *find(unit);
+  void close(std::size_t segment) {
+    if (!serves(segment)) return;
+    Buffer& buffer = *find(segment);
     if (--buffer.leases > 0) return;
-    --leased_;
+    --of_type(segment).leased;
     buffer.last_use = ++clock_;
     if (context_.options.poison_leases) {
       context_.collectives().await_release(buffer.work, Stream::trainer);
-      context_.device().fill(buffer.data(), nan_byte, units_[unit].bytes, Stream::trainer);
+      context_.device().fill(buffer.data(), nan_byte, segments_[segment].bytes, Stream::trainer);
       forget(buffer);
     }
     context_.device().record(*buffer.closed, Stream::trainer);
   }
 
-  /// Marks what the buffer holds of `unit`, if any does, as out of date.
-  void forget(std::size_t unit) {
-    if (find(unit) != nullptr) forget(*find(unit));
+  /// Marks what the buffer holds of `segment`, if any does, as out of date.
+  void forget(std::size_t segment) {
+    if (find(segment) != nullptr) forget(*find(segment));
   }
 
  private:
-  struct Unit {
+  struct Segment {
     std::int64_t bytes = 0;
     Buffer* dedicated = nullptr;
     Buffer* holder = nullptr;
   };
 
-  void reserve(std::optional<Arena> arena, std::size_t shared) {
+  struct OfType {
+    std::vector<Buffer> buffers;
+    std::size_t first_shared = 0;
+    int leased = 0;
+  };
+
+  OfType& of_type(std::size_t segment) {
+    return by_type_[static_cast<std::size_t>(context_.type(segment))];
+  }
+  [[nodiscard]] const OfType& of_type(std::size_t segment) const {
+    return by_type_[static_cast<std::size_t>(context_.type(segment))];
+  }
+
+  void reserve(DType type, std::optional<Arena> arena, std::size_t shared) {
     std::vector<std::size_t> by_size;
-    for (std::size_t unit = 0; unit < units_.size(); ++unit) {
-      if (serves(unit)) by_size.push_back(unit);
+    for (std::size_t segment = 0; segment < segments_.size(); ++segment) {
+      if (serves(segment) && context_.type(segment) == type) by_size.push_back(segment);
     }
     if (by_size.empty()) return;
-    std::ranges::sort(by_size, {},
-                      [&](std::size_t unit) { return std::pair(-units_[unit].bytes, unit); });
-    largest_ = by_size.front();
+    std::ranges::sort(by_size, {}, [&](std::size_t segment) {
+      return std::pair(-segments_[segment].bytes, segment);
+    });
+    if (segments_[by_size.front()].bytes > segments_[largest_].bytes) largest_ = by_size.front();
     const auto shared_count = [&](std::size_t dedicated) {
       return std::min(shared, by_size.size() - dedicated);
     };
+    auto& [buffers, first_shared, leased] = of_type(by_size.front());
+    std::int64_t least = 0;
     std::int64_t dedicated_bytes = 0;
     for (std::size_t dedicated = 0; dedicated < by_size.size(); ++dedicated) {
-      const std::int64_t next = units_[by_size[dedicated]].bytes;
+      const std::int64_t next = segments_[by_size[dedicated]].bytes;
       const std::int64_t total =
           dedicated_bytes + (static_cast<std::int64_t>(shared_count(dedicated)) * next);
-      if (dedicated == 0 || total < bytes_) {
-        bytes_ = total;
-        first_shared_ = dedicated;
+      if (dedicated == 0 || total < least) {
+        least = total;
+        first_shared = dedicated;
       }
       dedicated_bytes += next;
     }
-    if (!arena) bytes_ = 0;
-    buffers_.resize(first_shared_ + shared_count(first_shared_));
-    for (std::size_t i = 0; i < buffers_.size(); ++i) {
-      Unit& unit = units_[by_size[std::min(i, first_shared_)]];
-      buffers_[i].closed = &context_.reserve_event();
+    if (arena) bytes_ += least;
+    buffers.resize(first_shared + shared_count(first_shared));
+    for (std::size_t i = 0; i < buffers.size(); ++i) {
+      Segment& segment = segments_[by_size[std::min(i, first_shared)]];
+      buffers[i].closed = &context_.reserve_event();
       if (arena)
-        buffers_[i].region = context_.planner.reserve(*arena, &MemoryUse::buffers, unit.bytes);
-      if (i < first_shared_) unit.dedicated = &buffers_[i];
+        buffers[i].region = context_.planner.reserve(*arena, &MemoryUse::buffers, segment.bytes);
+      if (i < first_shared) segment.dedicated = &buffers[i];
     }
   }
 
   void forget(Buffer& buffer) {
-    if (buffer.unit && find(*buffer.unit) == &buffer) units_[*buffer.unit].holder = nullptr;
-    buffer.unit.reset();
+    if (buffer.segment && find(*buffer.segment) == &buffer)
+      segments_[*buffer.segment].holder = nullptr;
+    buffer.segment.reset();
   }
 
-  Buffer* longest_idle() {
+  static Buffer* longest_idle(OfType& same) {
     Buffer* best = nullptr;
-    for (std::size_t i = first_shared_; i < buffers_.size(); ++i) {
-      Buffer& buffer = buffers_[i];
+    for (std::size_t i = same.first_shared; i < same.buffers.size(); ++i) {
+      Buffer& buffer = same.buffers[i];
       if (buffer.leases == 0 && (best == nullptr || buffer.last_use < best->last_use))
         best = &buffer;
     }
@@ -182,12 +210,10 @@ class BufferPool {
   }
 
   RankContext& context_;
-  std::vector<Unit> units_;
-  std::vector<Buffer> buffers_;
-  std::size_t first_shared_ = 0;
+  std::vector<Segment> segments_;
+  std::array<OfType, all_dtypes.size()> by_type_;
   std::size_t largest_ = 0;
   std::int64_t bytes_ = 0;
-  int leased_ = 0;
   std::uint64_t clock_ = 0;
 };
 

@@ -16,6 +16,7 @@
 #include "shardopt/detail/ops/moment_code.hpp"
 #include "shardopt/detail/ops/scalar.hpp"
 #include "shardopt/rule/coding.hpp"
+#include "shardopt/shard.hpp"
 
 namespace shardopt::detail {
 
@@ -36,9 +37,6 @@ struct SlotArray {
 
   bool operator==(const SlotArray&) const = default;
 };
-
-inline constexpr std::string_view master_slot = "master";
-inline constexpr std::string_view ema_slot = "ema";
 
 /// `uppers` and `remainders` are host copies of the halves of `count` floats.
 inline void join_halves(const std::byte* uppers, const std::byte* remainders, std::size_t count,

@@ -7,7 +7,7 @@
 
 namespace shardopt::detail {
 
-/// A second source of parameters for a lease: the EMA of a unit's trainable range. At any stage,
+/// A second source of parameters for a lease: the EMA of a segment's trainable range. At any stage,
 /// each rank casts its shard into a pooled buffer, and the shards are gathered. With no EMA it
 /// holds nothing.
 class EmaParams {
@@ -15,31 +15,35 @@ class EmaParams {
   EmaParams(RankContext& context, Updater& updater)
       : context_(context),
         updater_(updater),
-        pool_(context, Arena::shared, [&](const UnitLayout& unit) {
-          return context.has_ema() ? unit.trainable_shard : 0;
+        pool_(context, Arena::shared, [&](const SegmentLayout& segment) {
+          return context.has_ema() ? segment.trainable_shard : 0;
         }) {}
 
-  void require_room(std::size_t unit) const {
+  void require_room(std::size_t segment) const {
     context_.require_ema("forward");
-    pool_.require_room(unit);
+    pool_.require_room(segment);
   }
 
-  const std::byte* unshard(std::size_t unit) {
-    if (!pool_.serves(unit)) return nullptr;
-    if (pool_.find(unit) == nullptr) gather(unit, *pool_.claim(unit, Stream::update));
-    const BufferPool::Buffer& buffer = pool_.open(unit);
+  const std::byte* unshard(std::size_t segment) {
+    if (!pool_.serves(segment)) return nullptr;
+    if (pool_.find(segment) == nullptr) gather(segment, *pool_.claim(segment, Stream::update));
+    const BufferPool::Buffer& buffer = pool_.open(segment);
     context_.collectives().await_result(buffer.work, Stream::trainer);
     return buffer.data();
   }
 
-  void reshard(std::size_t unit) { pool_.close(unit); }
-  void invalidate(std::size_t unit) { pool_.forget(unit); }
+  void reshard(std::size_t segment) { pool_.close(segment); }
+  /// An open lease keeps what it shows.
+  void invalidate(std::size_t segment) {
+    if (!pool_.is_leased(segment)) pool_.forget(segment);
+  }
 
  private:
-  void gather(std::size_t unit, BufferPool::Buffer& buffer) {
-    const Range own = context_.own_shard(unit);
-    updater_.cast_ema(unit, buffer.data() + context_.bytes(own.begin));
-    buffer.work = context_.gather_shards(buffer.data(), context_.bytes(own.size()), Stream::update);
+  void gather(std::size_t segment, BufferPool::Buffer& buffer) {
+    const Range own = context_.own_shard(segment);
+    updater_.cast_ema(segment, buffer.data() + context_.bytes(segment, own.begin));
+    buffer.work =
+        context_.gather_shards(buffer.data(), context_.bytes(segment, own.size()), Stream::update);
   }
 
   const RankContext& context_;

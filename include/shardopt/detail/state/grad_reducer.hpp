@@ -18,7 +18,7 @@ namespace shardopt::detail {
 class GradReducer final : public GradientSink {
  public:
   GradReducer(RankContext& context, GradShard& sums)
-      : context_(context), sums_(sums), has_partial_(context.layout.units.size()) {
+      : context_(context), sums_(sums), has_partial_(context.layout.segments.size()) {
     if (!context.is_hybrid()) return;
     const Layout& layout = context.layout;
     partials_ =
@@ -33,10 +33,10 @@ class GradReducer final : public GradientSink {
   [[nodiscard]] const GradShard& sums() const { return sums_; }
 
   /// Collective. `whole` is ready once the trainer's stream gets to this point.
-  Work start(std::size_t unit, std::byte* whole, DType type) {
+  Work start(std::size_t segment, std::byte* whole, DType type) {
     GradientSink* sink = context_.is_hybrid() ? static_cast<GradientSink*>(this) : &sums_;
     return context_.collectives().start(
-        ReduceScatter{whole, type, context_.replicated_shards(unit).size(), unit, sink},
+        ReduceScatter{whole, type, context_.replicated_shards(segment).size(), segment, sink},
         Stream::trainer);
   }
 
@@ -45,11 +45,11 @@ class GradReducer final : public GradientSink {
     Collectives& collectives = context_.collectives();
     collectives.drain();
     if (!context_.is_hybrid()) return;
-    for (std::size_t unit = 0; unit < has_partial_.size(); ++unit) {
-      if (!has_partial_[unit]) continue;
+    for (std::size_t segment = 0; segment < has_partial_.size(); ++segment) {
+      if (!has_partial_[segment]) continue;
       collectives.start(
-          ReduceScatter{reinterpret_cast<std::byte*>(partial(unit)), DType::fp32,
-                        context_.own_shard(unit).size(), unit, &sums_, Scope::replicas},
+          ReduceScatter{reinterpret_cast<std::byte*>(partial(segment)), DType::fp32,
+                        context_.own_shard(segment).size(), segment, &sums_, Scope::replicas},
           Stream::transfer);
     }
     collectives.drain();
@@ -58,17 +58,17 @@ class GradReducer final : public GradientSink {
 
   void clear() { has_partial_.assign(has_partial_.size(), false); }
 
-  void receive(std::size_t unit, Range part, const Sources& sources) override {
-    context_.device().reduce({TileList::over(part.size()), sources, partial(unit) + part.begin,
-                              has_partial_[unit], reports_.data<TileReport>()},
+  void receive(std::size_t segment, Range part, const Sources& sources) override {
+    context_.device().reduce({TileList::over(part.size()), sources, partial(segment) + part.begin,
+                              has_partial_[segment], reports_.data<TileReport>()},
                              Stream::transfer);
-    if (part.end == context_.replicated_shards(unit).size()) has_partial_[unit] = true;
+    if (part.end == context_.replicated_shards(segment).size()) has_partial_[segment] = true;
   }
 
  private:
-  [[nodiscard]] float* partial(std::size_t unit) const {
+  [[nodiscard]] float* partial(std::size_t segment) const {
     return partials_.data<float>() +
-           (context_.replicas * context_.layout.units[unit].trainable_before);
+           (context_.replicas * context_.layout.segments[segment].trainable_before);
   }
 
   const RankContext& context_;

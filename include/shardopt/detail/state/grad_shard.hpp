@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <vector>
 
 #include "shardopt/detail/ops/exact_float.hpp"
@@ -21,7 +20,7 @@ struct ShardNorm {
   std::int32_t bad_param = none;
   std::int32_t bad_source = TileReport::no_source;
 
-  /// First means in the model's order, which need not be that of the units or of the shards.
+  /// First means in the model's order, which need not be that of the segments or of the shards.
   void note_bad(std::int32_t param, std::int32_t source) {
     if (param == none || (bad_param != none && bad_param <= param)) return;
     bad_param = param;
@@ -39,25 +38,25 @@ class GradShard : public GradientSink {
   [[nodiscard]] virtual bool is_stored() const { return true; }
 
   /// Collective. Gives every rank the whole of a sum of which each has reduced a shard.
-  virtual void all_gather(std::size_t unit) {
-    context_.gather_shards(sum_at(unit, 0), bytes(context_.own_shard(unit).size()),
+  virtual void all_gather(std::size_t segment) {
+    context_.gather_shards(sum_at(segment, 0), bytes(segment, context_.own_shard(segment).size()),
                            Stream::transfer);
   }
 
-  /// If they are stored: the sums from `offset` of the unit's range on.
-  [[nodiscard]] std::byte* sum_at(std::size_t unit, std::int64_t offset) const {
-    return sums_.data() + bytes(state_.index(unit, offset));
+  /// If they are stored: the sums from `offset` of the segment's range on.
+  [[nodiscard]] std::byte* sum_at(std::size_t segment, std::int64_t offset) const {
+    return sums_[segment] + bytes(segment, offset - state_.range(segment).begin);
   }
 
-  /// Makes a job read the gradient from `offset` of the unit's range on. The job then points into
-  /// `room`.
-  virtual void bind(UpdateJob& job, std::size_t unit, std::int64_t offset,
+  /// Makes a job read the gradient from `offset` of the segment's range on. The job then points
+  /// into `room`.
+  virtual void bind(UpdateJob& job, std::size_t segment, std::int64_t offset,
                     const void*& room) const {
-    room = sum_at(unit, offset);
-    if (type_ == DType::fp32) {
+    room = sum_at(segment, offset);
+    if (type(segment) == DType::fp32) {
       job.gradient = static_cast<const float*>(room);
     } else {
-      job.sources = {&room, 1, type_};
+      job.sources = {&room, 1, type(segment)};
     }
   }
 
@@ -66,13 +65,38 @@ class GradShard : public GradientSink {
 
   void await_release(Stream writer) const { context_.device().wait(writer, released_); }
 
-  [[nodiscard]] bool has_sum(std::size_t unit) const { return has_sum_[unit]; }
-  void clear() { has_sum_.assign(has_sum_.size(), false); }
+  [[nodiscard]] bool has_sum(std::size_t segment) const { return has_sum_[segment]; }
+  void clear() {
+    has_sum_.assign(has_sum_.size(), false);
+    is_lent_ = false;
+  }
+
+  /// With no work under way. Gives each segment a sum, which the trainer may now change.
+  void zero_the_rest() {
+    for (std::size_t segment = 0; segment < has_sum_.size(); ++segment) {
+      const Range range = state_.range(segment);
+      if (has_sum_[segment] || range.empty()) continue;
+      zero(sum_at(segment, range.begin), bytes(segment, range.size()));
+      has_sum_[segment] = true;
+    }
+    is_lent_ = true;
+  }
+
+  /// Some of the sums, in the order of the trainer's stream.
+  virtual void zero(std::byte* sums, std::int64_t bytes) const {
+    if (bytes > 0) context_.device().fill(sums, std::byte{0}, bytes, Stream::trainer);
+  }
 
   /// Call it after the last reduction, and synchronize before `norm`.
-  void request_norm() const { reports_.download(Stream::transfer); }
+  void request_norm() {
+    if (is_lent_) context_.device().synchronize();
+    for (std::size_t segment = 0; is_lent_ && segment < has_sum_.size(); ++segment) {
+      if (has_sum_[segment]) measure(segment);
+    }
+    reports_.download(Stream::transfer);
+  }
 
-  /// Of a tile of this rank's shard, in a unit that has a sum.
+  /// Of a tile of this rank's shard, in a segment that has a sum.
   [[nodiscard]] double squares(std::int64_t tile) const {
     return reports_.in(Space::host)[tile].sum_of_squares;
   }
@@ -80,9 +104,9 @@ class GradShard : public GradientSink {
   /// A parameter that another part of the model counts adds nothing, unless it is not finite.
   [[nodiscard]] ShardNorm norm(const std::vector<bool>& is_counted) const {
     ShardNorm norm;
-    for (std::size_t unit = 0; unit < has_sum_.size(); ++unit) {
-      if (!has_sum_[unit]) continue;
-      const Range indices = tiles_.find(unit, context_.own_shard(unit));
+    for (std::size_t segment = 0; segment < has_sum_.size(); ++segment) {
+      if (!has_sum_[segment]) continue;
+      const Range indices = tiles_.find(segment, context_.own_shard(segment));
       for (std::int64_t index = indices.begin; index < indices.end; ++index) {
         const TileReport& report = reports_.in(Space::host)[index];
         const bool is_bad = !is_finite(report.sum_of_squares);
@@ -95,46 +119,71 @@ class GradShard : public GradientSink {
   }
 
  protected:
-  /// It reserves `element_bytes` for each sum.
+  GradShard(RankContext& context, const StatePartition& state, const TileTable& tiles, Arena arena)
+      : GradShard(context, state, tiles, arena, [&](const SegmentLayout& segment) {
+          return size_of(context.sum_type(segment));
+        }) {}
+
+  /// It reserves `bytes_of(segment_layout)` for each sum.
+  template <class BytesOf>
   GradShard(RankContext& context, const StatePartition& state, const TileTable& tiles, Arena arena,
-            std::optional<std::int64_t> element_bytes = {})
+            const BytesOf& bytes_of)
       : context_(context),
-        type_(context.sum_type()),
         state_(state),
         tiles_(tiles),
         reports_(context, tiles.capacity()),
-        sums_(context.planner.reserve(arena, context.state_space(), &MemoryUse::gradients,
-                                      state.elements() * element_bytes.value_or(bytes(1)))),
+        sums_(state.array(bytes_of)),
         released_(context.reserve_event()),
-        has_sum_(context.layout.units.size()) {}
+        has_sum_(context.layout.segments.size()) {
+    sums_.region =
+        context.planner.reserve(arena, context.state_space(), &MemoryUse::gradients, sums_.bytes());
+  }
+
+  /// Takes the squares of this rank's shard again.
+  virtual void measure(std::size_t segment) {
+    const Range own = context_.own_shard(segment);
+    measure_at(segment, {0, own.size()}, sum_at(segment, own.begin));
+  }
+
+  /// `sums` are `part` of that shard, where the device's kernels can read them.
+  void measure_at(std::size_t segment, Range part, const void* sums) {
+    ReduceJob job = next_reduction(segment, part, {&sums, 1, type(segment)});
+    job.accumulate = false;
+    context_.device().reduce(job, Stream::transfer);
+  }
 
   /// The job for `part` of this rank's shard, but for its `sum`. The first contribution of a step
   /// overwrites the sum, so nothing is ever zeroed.
-  ReduceJob next_reduction(std::size_t unit, Range part, const Sources& sources) {
+  ReduceJob next_reduction(std::size_t segment, Range part, const Sources& sources) {
     await_release(Stream::transfer);
-    const Range own = context_.own_shard(unit);
-    const Range indices = tiles_.find(unit, part.shifted(own.begin));
+    const Range own = context_.own_shard(segment);
+    const Range indices = tiles_.find(segment, part.shifted(own.begin));
     const ReduceJob job{.tiles = tiles_.list(indices, own.begin + part.begin, Space::device),
                         .sources = sources,
-                        .accumulate = is_stored() && has_sum_[unit],
+                        .accumulate = is_stored() && has_sum_[segment],
                         .reports = reports_.in(Space::device) + indices.begin,
-                        .sum_type = type_};
-    if (part.end == own.size()) has_sum_[unit] = true;
+                        .sum_type = type(segment)};
+    if (part.end == own.size()) has_sum_[segment] = true;
     return job;
   }
 
-  [[nodiscard]] std::int64_t bytes(std::int64_t sums) const { return sums * size_of(type_); }
+  [[nodiscard]] DType type(std::size_t segment) const {
+    return context_.sum_type(context_.layout.segments[segment]);
+  }
+  [[nodiscard]] std::int64_t bytes(std::size_t segment, std::int64_t sums) const {
+    return sums * size_of(type(segment));
+  }
 
   const RankContext& context_;
-  DType type_;
 
  private:
   const StatePartition& state_;
   const TileTable& tiles_;
   Mirrored<TileReport> reports_;
-  Region sums_;
+  SegmentArray sums_;
   const Event& released_;
   std::vector<bool> has_sum_;
+  bool is_lent_ = false;
 };
 
 /// Sums that the device's kernels can reach, and add to in place.
@@ -144,9 +193,9 @@ class DeviceGradShard final : public GradShard {
       : GradShard(context, state, tiles,
                   state.gathers_gradients() ? Arena::shared : context.state_arena()) {}
 
-  void receive(std::size_t unit, Range part, const Sources& sources) override {
-    ReduceJob job = next_reduction(unit, part, sources);
-    job.sum = sum_at(unit, context_.own_shard(unit).begin + part.begin);
+  void receive(std::size_t segment, Range part, const Sources& sources) override {
+    ReduceJob job = next_reduction(segment, part, sources);
+    job.sum = sum_at(segment, context_.own_shard(segment).begin + part.begin);
     context_.device().reduce(job, Stream::transfer);
   }
 };

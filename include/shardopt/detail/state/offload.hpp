@@ -7,6 +7,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -29,44 +30,62 @@ class HostGradShard final : public GradShard {
   HostGradShard(RankContext& context, const StatePartition& state, const TileTable& tiles)
       : GradShard(context, state, tiles, Arena::host),
         chunk_(offload_chunk(context.layout)),
-        staging_(context.planner.reserve(
-            state.gathers_gradients() ? Arena::shared : Arena::device, &MemoryUse::buffers,
-            bytes(std::max<std::int64_t>(2, state.shards()) * chunk_))),
+        chunk_bytes_(chunk_ *
+                     size_of(context.layout.widest_trained(
+                         [&](const SegmentLayout& segment) { return context.sum_type(segment); }))),
+        staging_(context.planner.reserve(state.gathers_gradients() ? Arena::shared : Arena::device,
+                                         &MemoryUse::buffers,
+                                         std::max<std::int64_t>(2, state.shards()) * chunk_bytes_)),
         summed_(context.reserve_event()),
         ready_{&context.reserve_event(), &context.reserve_event()} {}
 
-  void receive(std::size_t unit, Range part, const Sources& sources) override {
+  void receive(std::size_t segment, Range part, const Sources& sources) override {
     DeviceContext& device = context_.device();
     part.in_chunks(chunk_, [&](Range chunk) {
       const std::size_t turn = turns_++ % 2;
-      ReduceJob job = next_reduction(unit, chunk, sources);
+      ReduceJob job = next_reduction(segment, chunk, sources);
       job.sources.skip += chunk.begin - part.begin;
-      job.sum = staging_.data() + bytes(static_cast<std::int64_t>(turn) * chunk_);
-      std::byte* on_host = sum_at(unit, context_.own_shard(unit).begin + chunk.begin);
+      job.sum = staging_.data() + (static_cast<std::int64_t>(turn) * chunk_bytes_);
+      std::byte* on_host = sum_at(segment, context_.own_shard(segment).begin + chunk.begin);
       if (job.accumulate) {
-        copy(job.sum, on_host, chunk.size());
+        copy(job.sum, on_host, bytes(segment, chunk.size()));
         device.record(*ready_[turn], Stream::offload);
       }
       device.wait(Stream::transfer, *ready_[turn]);
       device.reduce(job, Stream::transfer);
       device.record(summed_, Stream::transfer);
       device.wait(Stream::offload, summed_);
-      copy(on_host, job.sum, chunk.size());
+      copy(on_host, job.sum, bytes(segment, chunk.size()));
       device.record(*ready_[turn], Stream::offload);
     });
   }
 
-  void all_gather(std::size_t unit) override {
-    gather_on_host(context_, {nullptr, sum_at(unit, 0), bytes(context_.own_shard(unit).size())},
-                   staging_.data(), bytes(chunk_), Stream::offload);
+  void all_gather(std::size_t segment) override {
+    gather_on_host(
+        context_, {nullptr, sum_at(segment, 0), bytes(segment, context_.own_shard(segment).size())},
+        staging_.data(), chunk_bytes_, Stream::offload);
+  }
+
+  void zero(std::byte* sums, std::int64_t bytes) const override {
+    std::fill_n(sums, bytes, std::byte{0});
   }
 
  private:
-  void copy(void* target, const void* source, std::int64_t count) const {
-    context_.device().copy(target, source, bytes(count), Stream::offload);
+  void measure(std::size_t segment) override {
+    const Range own = context_.own_shard(segment);
+    Range{0, own.size()}.in_chunks(chunk_, [&](Range chunk) {
+      context_.device().copy(staging_.data(), sum_at(segment, own.begin + chunk.begin),
+                             bytes(segment, chunk.size()), Stream::transfer);
+      measure_at(segment, chunk, staging_.data());
+    });
+  }
+
+  void copy(void* target, const void* source, std::int64_t bytes) const {
+    context_.device().copy(target, source, bytes, Stream::offload);
   }
 
   std::int64_t chunk_;
+  std::int64_t chunk_bytes_;
   Region staging_;
   const Event& summed_;
   /// For each buffer: once the next reduction may use it.
@@ -75,7 +94,7 @@ class HostGradShard final : public GradShard {
 };
 
 /// The CPU's update is work on Stream::offload, so `step` does not wait for it, and the next
-/// forward pass waits only for the unit that it has got to. The CPU writes new weights into two
+/// forward pass waits only for the segment that it has got to. The CPU writes new weights into two
 /// alternating buffers, so that one chunk goes back to the device while the next is computed.
 class HostUpdater final : public Updater {
  public:
@@ -84,8 +103,9 @@ class HostUpdater final : public Updater {
         chunk_(offload_chunk(context.layout)),
         computed_(context.reserve_event()) {
     if (context.policies.offloads_weights && !context.has_ema()) return;  // Nothing goes back.
+    const DType widest = context.layout.widest_trained(std::mem_fn(&SegmentLayout::type));
     for (Buffer& buffer : buffers_) {
-      buffer = {context.planner.reserve(Arena::host, &MemoryUse::buffers, context.bytes(chunk_)),
+      buffer = {context.planner.reserve(Arena::host, &MemoryUse::buffers, chunk_ * size_of(widest)),
                 &context.reserve_event()};
     }
   }
@@ -93,33 +113,35 @@ class HostUpdater final : public Updater {
   void start() override {
     cpu_.emplace(context_.threads());
     std::int64_t chunks = 0;
-    for (const UnitLayout& unit : context_.layout.units)
-      chunks += unit.trainable_shard > 0 ? divide_up(unit.trainable_shard, chunk_) : 0;
+    for (const SegmentLayout& segment : context_.layout.segments)
+      chunks += segment.trainable_shard > 0 ? divide_up(segment.trainable_shard, chunk_) : 0;
     tasks_.resize(static_cast<std::size_t>(operands_.state.shards() * chunks));
   }
 
   /// On the calling thread, since the device has nothing to do until it is done.
   void make_directions() override { launch_directions(*cpu_, Space::host); }
 
-  void update(std::size_t unit, WeightTarget target) override {
-    const Range part = operands_.state.range(unit);
-    if (target.space == Space::host) return enqueue({this, unit, part, target.data});
-    part.in_chunks(context_.own_shard(unit).size(), [&](Range shard) {
-      send_to_device(shard, target.data + context_.bytes(shard.begin - part.begin),
+  void update(std::size_t segment, WeightTarget target) override {
+    const Range part = operands_.state.range(segment);
+    if (target.space == Space::host) return enqueue({this, segment, part, target.data});
+    part.in_chunks(context_.own_shard(segment).size(), [&](Range shard) {
+      send_to_device(segment, shard,
+                     target.data + context_.bytes(segment, shard.begin - part.begin),
                      [&](Range chunk, const Buffer& buffer) {
                        context_.device().wait(Stream::offload, *buffer.sent);
-                       enqueue({this, unit, chunk, buffer.region.data()});
+                       enqueue({this, segment, chunk, buffer.region.data()});
                      });
     });
   }
 
   /// On the calling thread, since there may be any number of these between two steps.
-  void cast_ema(std::size_t unit, std::byte* target) override {
+  void cast_ema(std::size_t segment, std::byte* target) override {
     context_.device().synchronize(computed_);
-    send_to_device(context_.own_shard(unit), target, [&](Range chunk, const Buffer& buffer) {
-      context_.device().synchronize(*buffer.sent);
-      launch_cast(*cpu_, unit, chunk, buffer.region.data());
-    });
+    send_to_device(segment, context_.own_shard(segment), target,
+                   [&](Range chunk, const Buffer& buffer) {
+                     context_.device().synchronize(*buffer.sent);
+                     launch_cast(*cpu_, segment, chunk, buffer.region.data());
+                   });
   }
 
  private:
@@ -130,13 +152,13 @@ class HostUpdater final : public Updater {
 
   struct Task {
     HostUpdater* updater = nullptr;
-    std::size_t unit = 0;
+    std::size_t segment = 0;
     Range part;
     std::byte* weights = nullptr;
 
     static void run(void* erased) {
       const Task& task = *static_cast<const Task*>(erased);
-      task.updater->launch_update(*task.updater->cpu_, Space::host, task.unit, task.part,
+      task.updater->launch_update(*task.updater->cpu_, Space::host, task.segment, task.part,
                                   task.weights);
     }
   };
@@ -151,13 +173,13 @@ class HostUpdater final : public Updater {
 
   /// `produce` writes the weights of each chunk of `shard`, and they go to `target` on the device.
   template <class Produce>
-  void send_to_device(Range shard, std::byte* target, const Produce& produce) {
+  void send_to_device(std::size_t segment, Range shard, std::byte* target, const Produce& produce) {
     DeviceContext& device = context_.device();
     shard.in_chunks(chunk_, [&](Range chunk) {
       const Buffer& buffer = buffers_[turn_++ % buffers_.size()];
       produce(chunk, buffer);
-      device.copy(target + context_.bytes(chunk.begin - shard.begin), buffer.region.data(),
-                  context_.bytes(chunk.size()), Stream::update);
+      device.copy(target + context_.bytes(segment, chunk.begin - shard.begin), buffer.region.data(),
+                  context_.bytes(segment, chunk.size()), Stream::update);
       device.record(*buffer.sent, Stream::update);
     });
   }

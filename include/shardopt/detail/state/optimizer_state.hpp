@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -10,59 +12,82 @@
 
 namespace shardopt::detail {
 
-/// A SlotTable for each rule. They share the master weights and the EMA, while a rule's moments
-/// have only what this rank updates of that rule's parameters, end to end.
+/// A SlotTable for each rule and type of weight. They share the master weights and the EMA, while a
+/// rule's moments have only what this rank updates of that rule's parameters, end to end.
 class OptimizerState {
  public:
   OptimizerState(RankContext& context, const StatePartition& state, const Params& weights)
       : context_(context), state_(state), origins_(context.layout.params.size()) {
-    const auto reserved = [&](MemoryPlanner::Item item, Slot slot, std::int64_t elements) {
-      for (const SlotArray& array : slot.codec.arrays(slot.name)) {
-        const Region region =
-            context.planner.reserve(context.state_arena(), item, array.bytes(elements));
-        slot.arrays.push_back({array, region, !slot.follows_weight()});
-      }
-      return slot;
-    };
-    const Policies& policies = context.policies;
-    Slot master{master_slot, Slot::Role::master, {.is_split = policies.lean}};
-    bool is_weights = (policies.lean || policies.compute == DType::fp32) &&
-                      policies.offloads_state == policies.offloads_weights;
-    for (const SlotArray& array : master.codec.arrays(master.name)) {
-      Slot::Array& added = master.arrays.emplace_back(Slot::Array{array, {}});
-      if (std::exchange(is_weights, false)) {
-        added.weights = &weights;
-      } else {
-        added.region = context.planner.reserve(context.state_arena(), &MemoryUse::master,
-                                               array.bytes(state.elements()));
-      }
-    }
+    std::vector<Slot> masters;
+    masters.reserve(all_dtypes.size());
+    for (const DType type : all_dtypes) masters.push_back(reserve_master(context, type, weights));
+
     const std::vector<std::int64_t> own = place_moments();
-    std::vector<std::vector<Slot>> slots(own.size(), {master});
+    std::vector<std::vector<Slot>> by_rule;
     for (std::size_t rule = 0; rule < own.size(); ++rule) {
-      for (Slot& slot : moments_of(rule))
-        slots[rule].push_back(reserved(&MemoryUse::moments, std::move(slot), own[rule]));
+      for (Slot& slot : by_rule.emplace_back(moments_of(rule))) {
+        for (const SlotArray& array : slot.codec.arrays(slot.name)) {
+          slot.arrays.push_back(
+              {array, context.planner.reserve(context.state_arena(), &MemoryUse::moments,
+                                              array.bytes(own[rule]))});
+        }
+      }
     }
     if (own.size() > 1) pad_to_fullest_rank(context, footprint(own));
     if (context.has_ema()) {
-      const Slot ema = reserved(&MemoryUse::ema, {ema_slot, Slot::Role::ema, {}}, state.elements());
-      for (std::vector<Slot>& of_rule : slots) of_rule.push_back(ema);
+      ema_ = &reserve(context, &MemoryUse::ema,
+                      [](const SegmentLayout&) { return size_of(DType::fp32); });
+      for (std::vector<Slot>& slots : by_rule)
+        slots.push_back({slot::ema, Slot::Role::ema, {}, {{{std::string(slot::ema)}, {}, ema_}}});
     }
-    for (std::vector<Slot>& of_rule : slots)
-      tables_.emplace_back(context.layout, state, origins_, std::move(of_rule));
+
+    for (const std::vector<Slot>& rest : by_rule) {
+      for (const Slot& master : masters) {
+        std::vector<Slot> slots{master};
+        slots.insert(slots.end(), rest.begin(), rest.end());
+        tables_.emplace_back(context.layout, state, origins_, std::move(slots));
+      }
+    }
   }
 
   [[nodiscard]] const SlotTable& of(std::size_t param) const {
-    return tables_[context_.groups.rule_of(param)];
+    return tables_[(context_.groups.rule_of(param) * all_dtypes.size()) +
+                   static_cast<std::size_t>(context_.layout.segment_of(param).type)];
   }
 
-  /// The EMA, from `offset` of a unit's range on.
-  [[nodiscard]] const float* ema(std::size_t unit, std::int64_t offset) const {
-    return tables_.front()[Slot::Role::ema].arrays.front().region.data<float>() +
-           state_.index(unit, offset);
+  /// The EMA, from `offset` of a segment's range on.
+  [[nodiscard]] const float* ema(std::size_t segment, std::int64_t offset) const {
+    return reinterpret_cast<const float*>((*ema_)[segment]) +
+           (offset - state_.range(segment).begin);
   }
 
  private:
+  template <class BytesOf>
+  const SegmentArray& reserve(RankContext& context, MemoryPlanner::Item item,
+                              const BytesOf& bytes_of) {
+    SegmentArray& array = arrays_.emplace_back(state_.array(bytes_of));
+    array.region = context.planner.reserve(context.state_arena(), item, array.bytes());
+    return array;
+  }
+
+  /// For the segments of one type.
+  Slot reserve_master(RankContext& context, DType type, const Params& weights) {
+    Slot master{slot::master, Slot::Role::master, {.is_split = context.is_lean(type)}};
+    bool is_weights = (master.codec.is_split || type == DType::fp32) &&
+                      context.policies.offloads_state == context.policies.offloads_weights;
+    for (const SlotArray& array : master.codec.arrays(master.name)) {
+      Slot::Array& added = master.arrays.emplace_back(Slot::Array{array});
+      if (std::exchange(is_weights, false)) {
+        added.weights = &weights;
+      } else {
+        added.by_segment = &reserve(context, &MemoryUse::master, [&](const SegmentLayout& segment) {
+          return segment.type == type ? array.value_bytes : 0;
+        });
+      }
+    }
+    return master;
+  }
+
   [[nodiscard]] std::vector<Slot> moments_of(std::size_t index) const {
     const RuleInfo& rule = context_.groups.rules()[index];
     std::vector<Slot> slots;
@@ -77,16 +102,16 @@ class OptimizerState {
   /// Returns this rank's elements, by rule.
   std::vector<std::int64_t> place_moments() {
     std::vector<std::int64_t> elements(context_.groups.rules().size());
-    for (std::size_t unit = 0; unit < context_.layout.units.size(); ++unit) {
-      for (const RuleRun& run : context_.groups.runs(unit)) {
-        const Range part = run.range.within(state_.range(unit));
+    for (std::size_t segment = 0; segment < context_.layout.segments.size(); ++segment) {
+      for (const RuleRun& run : context_.groups.runs(segment)) {
+        const Range part = run.range.within(state_.range(segment));
         origins_[run.first_param] = elements[run.rule] - part.begin;
         elements[run.rule] += part.size();
       }
-      auto next = context_.groups.runs(unit).begin();
+      auto next = context_.groups.runs(segment).begin();
       std::int64_t origin = 0;
-      for (const std::size_t param : context_.layout.units[unit].trainable_params) {
-        if (next != context_.groups.runs(unit).end() && next->first_param == param)
+      for (const std::size_t param : context_.layout.segments[segment].trainable_params) {
+        if (next != context_.groups.runs(segment).end() && next->first_param == param)
           origin = origins_[(next++)->first_param];
         origins_[param] = origin;
       }
@@ -113,9 +138,9 @@ class OptimizerState {
   void pad_to_fullest_rank(RankContext& context, const MemoryUse& own) const {
     std::vector elements(static_cast<std::size_t>(context.shards / state_.shards()),
                          std::vector<std::int64_t>(context.groups.rules().size()));
-    for (std::size_t unit = 0; unit < context.layout.units.size(); ++unit) {
-      const std::int64_t size = state_.range(unit).size();
-      for (const RuleRun& run : context.groups.runs(unit)) {
+    for (std::size_t segment = 0; segment < context.layout.segments.size(); ++segment) {
+      const std::int64_t size = state_.range(segment).size();
+      for (const RuleRun& run : context.groups.runs(segment)) {
         for (std::int64_t at = run.range.begin / size; at * size < run.range.end; ++at) {
           elements[static_cast<std::size_t>(at)][run.rule] +=
               run.range.within({at * size, (at + 1) * size}).size();
@@ -138,6 +163,8 @@ class OptimizerState {
   const StatePartition& state_;
   /// By parameter.
   std::vector<std::int64_t> origins_;
+  std::deque<SegmentArray> arrays_;
+  const SegmentArray* ema_ = nullptr;
   std::vector<SlotTable> tables_;
 };
 

@@ -98,15 +98,15 @@ class Orthogonalizer {
     // Each rank now has the result for its own shard, as it has a sum after the reduction.
     context_.collectives().synchronize();
     if (!state_.gathers_gradients()) return;
-    for (std::size_t unit = 0; unit < context_.layout.units.size(); ++unit)
-      state_.after_reduction(unit, sums_);
+    for (std::size_t segment = 0; segment < context_.layout.segments.size(); ++segment)
+      state_.after_reduction(segment, sums_);
     context_.synchronize(call);
   }
 
  private:
   /// What this rank's shard has of a matrix.
   struct Piece {
-    std::size_t unit = 0;
+    std::size_t segment = 0;
     Range range;
     /// Among the pieces of its round.
     std::int64_t start = 0;
@@ -123,13 +123,13 @@ class Orthogonalizer {
 
   /// `held` has each shard's elements of the round so far.
   void add_pieces(Round& round, const Matrix& matrix, std::map<int, std::int64_t>& held) const {
-    const std::size_t unit = context_.layout.params[matrix.param].unit;
-    const std::int64_t size = context_.layout.units[unit].trainable_shard;
+    const std::size_t segment = context_.layout.params[matrix.param].segment;
+    const std::int64_t size = context_.layout.segments[segment].trainable_shard;
     for (auto shard = static_cast<int>(matrix.range.begin / size); shard * size < matrix.range.end;
          ++shard) {
       const Range range = matrix.range.within({shard * size, (shard + 1) * size});
       const std::int64_t start = std::exchange(held[shard], held[shard] + range.size());
-      if (shard == context_.shard) round.pieces.push_back({unit, range, start});
+      if (shard == context_.shard) round.pieces.push_back({segment, range, start});
       if (shard != context_.shard && matrix.owner != context_.rank) continue;
       round.to_owners.push_back({context_.owner_of(shard), matrix.owner, bytes(start),
                                  bytes(matrix.start + range.begin - matrix.range.begin),
@@ -141,7 +141,7 @@ class Orthogonalizer {
     return pieces_.data<float>() + piece.start;
   }
   [[nodiscard]] float* in_sums(const Piece& piece) const {
-    return reinterpret_cast<float*>(sums_.sum_at(piece.unit, piece.range.begin));
+    return reinterpret_cast<float*>(sums_.sum_at(piece.segment, piece.range.begin));
   }
   void copy(float* target, const float* source, const Piece& piece) const {
     context_.device().copy(target, source, bytes(piece.range.size()), Stream::update);

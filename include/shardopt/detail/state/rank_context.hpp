@@ -85,9 +85,9 @@ class RankContext : public EngineConfig {
         pageable_memory_ = device_->allocate(Space::pageable, planner.bytes(Arena::pageable));
     });
     transfers.shared_bytes = planner.bytes(Arena::shared);
-    // A unit has at most three gathers (trainable, frozen, EMA) and one reduction under way, and as
-    // many among replicas.
-    transfers.max_transfers = ((is_hybrid() ? 8 : 4) * layout.units.size()) + 1;
+    // A segment has at most three gathers (trainable, frozen, EMA) and one reduction under way, and
+    // as many among replicas.
+    transfers.max_transfers = ((is_hybrid() ? 8 : 4) * layout.segments.size()) + 1;
     transfers.device = options.device;
     transfers.kind = topology.transport;
     transfers.reduction = options.reduction;

@@ -18,11 +18,14 @@ class RecomputedGradShard final : public GradShard {
   static bool pays_off(const EngineConfig& config, const StatePartition& state,
                        const Grads& grads) {
     if (config.groups.needs_matrices()) return false;  // They are worked on where the sums are.
-    if (config.is_hybrid()) return false;
+    if (config.is_hybrid() || config.options.keeps_gradient_sums) return false;
     if (!grads.outlive_reduction() || config.shards == 1) return grads.outlive_reduction();
     return !state.gathers_gradients() && !config.separate_memories() &&
            all_in_reach(config.topology, config.shards) &&
-           config.shards * size_of(grads.type()) <= 2 * size_of(config.sum_type());
+           std::ranges::all_of(config.layout.segments, [&](const SegmentLayout& segment) {
+             return config.shards * size_of(grads.type(segment)) <=
+                    2 * size_of(config.sum_type(segment));
+           });
   }
 
   /// A single rank still reserves what a sum would take beyond its whole gradient, since stage 2
@@ -30,34 +33,39 @@ class RecomputedGradShard final : public GradShard {
   RecomputedGradShard(RankContext& context, const StatePartition& state, const TileTable& tiles,
                       const Grads& grads)
       : GradShard(context, state, tiles, context.state_arena(),
-                  context.shards == 1 ? size_of(context.sum_type()) - size_of(grads.type()) : 0),
-        source_type_(grads.type()),
-        terms_(first_term(context.layout.units.size())) {}
+                  [&](const SegmentLayout& segment) {
+                    return context.shards == 1
+                               ? size_of(context.sum_type(segment)) - size_of(grads.type(segment))
+                               : 0;
+                  }),
+        grads_(grads),
+        terms_(first_term(context.layout.segments.size())) {}
 
   [[nodiscard]] bool is_stored() const override { return false; }
 
   /// Only one rank gets here, and has all.
-  void all_gather(std::size_t /*unit*/) override {}
+  void all_gather(std::size_t /*segment*/) override {}
 
-  void receive(std::size_t unit, Range part, const Sources& sources) override {
-    std::copy_n(sources.arrays, sources.count, &terms_[first_term(unit)]);
-    context_.device().reduce(next_reduction(unit, part, sources), Stream::transfer);
+  void receive(std::size_t segment, Range part, const Sources& sources) override {
+    std::copy_n(sources.arrays, sources.count, &terms_[first_term(segment)]);
+    context_.device().reduce(next_reduction(segment, part, sources), Stream::transfer);
   }
 
-  void bind(UpdateJob& job, std::size_t unit, std::int64_t offset,
+  void bind(UpdateJob& job, std::size_t segment, std::int64_t offset,
             const void*& /*room*/) const override {
-    job.sources = {&terms_[first_term(unit)], context_.shards, source_type_};
-    job.rounds_sum = type_ == DType::bf16 && context_.shards > 1;
-    job.sources.skip = offset - context_.own_shard(unit).begin;
+    job.sources = {&terms_[first_term(segment)], context_.shards,
+                   grads_.type(context_.layout.segments[segment])};
+    job.rounds_sum = type(segment) == DType::bf16 && context_.shards > 1;
+    job.sources.skip = offset - context_.own_shard(segment).begin;
   }
 
  private:
-  [[nodiscard]] std::size_t first_term(std::size_t unit) const {
-    return unit * static_cast<std::size_t>(context_.shards);
+  [[nodiscard]] std::size_t first_term(std::size_t segment) const {
+    return segment * static_cast<std::size_t>(context_.shards);
   }
 
-  DType source_type_;
-  /// For each unit, where each rank has its gradient for this shard.
+  const Grads& grads_;
+  /// For each segment, where each rank has its gradient for this shard.
   std::vector<const void*> terms_;
 };
 

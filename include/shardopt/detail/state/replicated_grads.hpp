@@ -12,48 +12,50 @@
 
 namespace shardopt::detail {
 
-/// A rank adds up its own contributions in a whole gradient, and each unit is reduced once per
+/// A rank adds up its own contributions in a whole gradient, and each segment is reduced once per
 /// step. Until then the ranks do not communicate, so they may take different paths.
 ///
-/// The whole gradient is fp32 when accumulating, and otherwise of the compute type. In the compute
-/// type a unit's first contribution is written straight into it. Any other goes through a pooled
+/// The whole gradient is fp32 when accumulating, and otherwise of the weights' type. In that
+/// type a segment's first contribution is written straight into it. Any other goes through a pooled
 /// buffer, and is added when its lease closes.
 class ReplicatedGrads final : public Grads {
  public:
   explicit ReplicatedGrads(RankContext& context)
       : context_(context),
-        type_(context.options.accumulation_steps > 1 ? DType::fp32 : context.policies.compute),
-        whole_(context.planner.reserve(Arena::shared, &MemoryUse::gradients,
-                                       bytes(context.layout.trainable_shards))),
-        pool_(context, Arena::device, [](const UnitLayout& unit) { return unit.trainable_shard; }),
-        phases_(context.layout.units.size(), Phase::empty) {}
+        whole_(reserve_whole(context)),
+        pool_(context, Arena::device,
+              [](const SegmentLayout& segment) { return segment.trainable_shard; }),
+        phases_(context.layout.segments.size(), Phase::empty) {}
 
   [[nodiscard]] bool collective() const override { return false; }
-  [[nodiscard]] DType type() const override { return type_; }
+  [[nodiscard]] DType type(const SegmentLayout& segment) const override {
+    return type_of(context_, segment);
+  }
   [[nodiscard]] bool outlive_reduction() const override { return true; }
 
-  void require_room(std::size_t unit) const override {
-    if (phases_[unit] == Phase::sent)
-      fail("backward({}): an earlier lease in this step was marked last", context_.unit_name(unit));
-    if (needs_buffer(unit)) pool_.require_room(unit);
+  void require_room(std::size_t segment) const override {
+    if (phases_[segment] == Phase::sent)
+      fail("backward({}): an earlier lease in this step was marked last",
+           context_.segment_name(segment));
+    if (needs_buffer(segment)) pool_.require_room(segment);
   }
 
-  std::byte* open(std::size_t unit) override {
-    if (!needs_buffer(unit)) return whole(unit);
-    pool_.claim(unit, Stream::trainer);
-    return pool_.open(unit).data();
+  std::byte* open(std::size_t segment) override {
+    if (!needs_buffer(segment)) return whole_[segment];
+    pool_.claim(segment, Stream::trainer);
+    return pool_.open(segment).data();
   }
 
-  void close(std::size_t unit, bool last, GradReducer& reducer) override {
-    if (needs_buffer(unit)) {
+  void close(std::size_t segment, bool last, GradReducer& reducer) override {
+    if (needs_buffer(segment)) {
       context_.device().add(
-          {whole(unit), type_, pool_.find(unit)->data(), context_.policies.compute,
-           context_.shards * shard(unit), phases_[unit] == Phase::summing},
+          {whole_[segment], type(segment), pool_.find(segment)->data(), context_.type(segment),
+           context_.shards * shard(segment), phases_[segment] == Phase::summing},
           Stream::trainer);
-      pool_.close(unit);
+      pool_.close(segment);
     }
-    phases_[unit] = Phase::summing;
-    if (last) reduce(unit, reducer);
+    phases_[segment] = Phase::summing;
+    if (last) reduce(segment, reducer);
   }
 
   void flush(GradReducer& reducer) override {
@@ -64,10 +66,11 @@ class ReplicatedGrads final : public Grads {
       sums.await_release(Stream::trainer);
       context_.collectives().drain();
     }
-    for (std::size_t unit = 0; unit < phases_.size(); ++unit) {
-      if (phases_[unit] == Phase::empty)
-        context_.device().fill(whole(unit), std::byte{0}, bytes(shard(unit)), Stream::trainer);
-      if (phases_[unit] != Phase::sent) reduce(unit, reducer);
+    for (std::size_t segment = 0; segment < phases_.size(); ++segment) {
+      if (phases_[segment] == Phase::empty)
+        context_.device().fill(whole_[segment], std::byte{0},
+                               bytes(context_, context_.layout.segments[segment]), Stream::trainer);
+      if (phases_[segment] != Phase::sent) reduce(segment, reducer);
     }
     // A step that is refused and tried again must count each contribution once.
     std::ranges::fill(phases_, sums.is_stored() ? Phase::empty : Phase::summing);
@@ -78,33 +81,41 @@ class ReplicatedGrads final : public Grads {
  private:
   enum class Phase : std::uint8_t { empty, summing, sent };
 
-  [[nodiscard]] bool needs_buffer(std::size_t unit) const {
-    return pool_.serves(unit) &&
-           (phases_[unit] != Phase::empty || type_ != context_.policies.compute);
+  [[nodiscard]] bool needs_buffer(std::size_t segment) const {
+    return pool_.serves(segment) &&
+           (phases_[segment] != Phase::empty || type(segment) != context_.type(segment));
   }
 
-  [[nodiscard]] std::int64_t shard(std::size_t unit) const {
-    return context_.own_shard(unit).size();
+  [[nodiscard]] std::int64_t shard(std::size_t segment) const {
+    return context_.own_shard(segment).size();
   }
 
-  /// The size of a whole gradient, given that of one shard.
-  [[nodiscard]] std::int64_t bytes(std::int64_t shard_elements) const {
-    return context_.shards * shard_elements * size_of(type_);
+  static DType type_of(const EngineConfig& config, const SegmentLayout& segment) {
+    return config.options.accumulation_steps > 1 ? DType::fp32 : segment.type;
+  }
+  [[nodiscard]] DType type(std::size_t segment) const {
+    return type_of(context_, context_.layout.segments[segment]);
   }
 
-  [[nodiscard]] std::byte* whole(std::size_t unit) const {
-    return whole_.data() + bytes(context_.layout.units[unit].trainable_before);
+  static std::int64_t bytes(const EngineConfig& config, const SegmentLayout& segment) {
+    return config.shards * segment.trainable_shard * size_of(type_of(config, segment));
+  }
+
+  static SegmentArray reserve_whole(RankContext& context) {
+    SegmentArray whole(context.layout,
+                       [&](const SegmentLayout& each) { return bytes(context, each); });
+    whole.region = context.planner.reserve(Arena::shared, &MemoryUse::gradients, whole.bytes());
+    return whole;
   }
 
   /// Keeps no Work: the step waits for all ranks' transfers before the next contribution.
-  void reduce(std::size_t unit, GradReducer& reducer) {
-    if (shard(unit) > 0) reducer.start(unit, whole(unit), type_);
-    phases_[unit] = Phase::sent;
+  void reduce(std::size_t segment, GradReducer& reducer) {
+    if (shard(segment) > 0) reducer.start(segment, whole_[segment], type(segment));
+    phases_[segment] = Phase::sent;
   }
 
   const RankContext& context_;
-  DType type_;
-  Region whole_;
+  SegmentArray whole_;
   BufferPool pool_;
   std::vector<Phase> phases_;
 };

@@ -20,11 +20,11 @@ class ReplicatedState final : public StatePartition {
 
   [[nodiscard]] bool gathers_gradients() const override { return true; }
 
-  void after_reduction(std::size_t unit, GradShard& sums) const override {
-    if (sums.has_sum(unit)) sums.all_gather(unit);
+  void after_reduction(std::size_t segment, GradShard& sums) const override {
+    if (sums.has_sum(segment)) sums.all_gather(segment);
   }
 
-  Work after_update(std::size_t /*unit*/, std::byte* /*weights*/) const override { return {}; }
+  Work after_update(std::size_t /*segment*/, std::byte* /*weights*/) const override { return {}; }
 };
 
 }  // namespace shardopt::detail

@@ -17,28 +17,31 @@ namespace shardopt::detail {
 class ShardedGrads final : public Grads {
  public:
   explicit ShardedGrads(RankContext& context)
-      : context_(context),
-        pool_(context, Arena::shared, [](const UnitLayout& unit) { return unit.trainable_shard; }) {
-    pool_.note_if_costly("gradients",
-                         context.bytes(context.shards * context.layout.trainable_shards));
+      : context_(context), pool_(context, Arena::shared, [](const SegmentLayout& segment) {
+          return segment.trainable_shard;
+        }) {
+    std::int64_t saving = 0;
+    for (const SegmentLayout& segment : context.layout.segments)
+      saving += segment.bytes(context.shards * segment.trainable_shard);
+    pool_.note_if_costly("gradients", saving);
   }
 
   [[nodiscard]] bool collective() const override { return true; }
-  [[nodiscard]] DType type() const override { return context_.policies.compute; }
+  [[nodiscard]] DType type(const SegmentLayout& segment) const override { return segment.type; }
 
-  void require_room(std::size_t unit) const override { pool_.require_room(unit); }
+  void require_room(std::size_t segment) const override { pool_.require_room(segment); }
 
-  std::byte* open(std::size_t unit) override {
-    if (!pool_.serves(unit)) return nullptr;
-    pool_.claim(unit, Stream::trainer);
-    return pool_.open(unit).data();
+  std::byte* open(std::size_t segment) override {
+    if (!pool_.serves(segment)) return nullptr;
+    pool_.claim(segment, Stream::trainer);
+    return pool_.open(segment).data();
   }
 
-  void close(std::size_t unit, bool /*last*/, GradReducer& reducer) override {
-    if (!pool_.serves(unit)) return;
-    BufferPool::Buffer& buffer = *pool_.find(unit);
-    buffer.work = reducer.start(unit, buffer.data(), type());
-    pool_.close(unit);
+  void close(std::size_t segment, bool /*last*/, GradReducer& reducer) override {
+    if (!pool_.serves(segment)) return;
+    BufferPool::Buffer& buffer = *pool_.find(segment);
+    buffer.work = reducer.start(segment, buffer.data(), context_.type(segment));
+    pool_.close(segment);
   }
 
  private:

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
+#include "shardopt/detail/layout/segment_array.hpp"
 #include "shardopt/detail/state/buffer_pool.hpp"
 #include "shardopt/detail/state/host_gather.hpp"
 #include "shardopt/detail/state/prefetch_order.hpp"
@@ -15,11 +17,11 @@
 
 namespace shardopt::detail {
 
-/// ZeRO-3: a rank holds only its shard of the weights, and a lease all-gathers its unit into a
+/// ZeRO-3: a rank holds only its shard of the weights, and a lease all-gathers its segment into a
 /// pooled buffer. Nothing is gathered after the update.
 ///
 /// A lease also starts the gathers of the units expected next, which then overlap the trainer's
-/// work. A unit stays in its buffer until that is needed, so the last units of forward are there
+/// work. A segment stays in its buffer until that is needed, so the last units of forward are there
 /// for backward.
 ///
 /// With hybrid sharding a rank also holds its replicas' shards, which it gathers after the update.
@@ -33,54 +35,63 @@ class ShardedParams final : public Params {
         is_whole_(context.shards == 1 && !on_host_ && !context.options.poison_leases),
         pool_(
             context, is_whole_ ? std::nullopt : std::optional(Arena::shared),
-            [](const UnitLayout& unit) { return unit.shard(); },
+            [](const SegmentLayout& segment) { return segment.shard(); },
             std::max(0, context.options.prefetch_depth - 1)),
         order_(context.layout.units.size()),
-        units_(context.layout.units.size()) {
+        segments_(context.layout.segments.size()),
+        shards_(context.layout, [&](const SegmentLayout& segment) {
+          return segment.bytes(context.replicas * segment.shard());
+        }) {
     const Layout& layout = context.layout;
     const Space space = context.policies.offloads_weights ? Space::host : Space::device;
-    const std::int64_t bytes = held_bytes(layout.trainable_shards + layout.frozen_shards);
-    shards_ = context.planner.reserve(on_host_ ? Arena::host : Arena::shared, space,
-                                      &MemoryUse::weights, bytes);
+    const std::int64_t bytes = shards_.bytes();
+    shards_.region = context.planner.reserve(on_host_ ? Arena::host : Arena::shared, space,
+                                             &MemoryUse::weights, bytes);
     pool_.note_if_costly("weights", bytes * (context.shard_size - (space == Space::host ? 0 : 1)));
-    for (Unit& unit : units_) unit.updated = &context.reserve_event();
+    for (Segment& segment : segments_) segment.updated = &context.reserve_event();
     if (!on_host_ || !context.is_hybrid()) return;
     chunk_ = std::min(layout.largest_trainable_shard,
                       round_up(divide_up(std::int64_t{8} << 20U, context.replicas), tile_elements));
-    staging_ = context.planner.reserve(Arena::shared, &MemoryUse::buffers, held_bytes(chunk_));
+    staging_ = context.planner.reserve(
+        Arena::shared, &MemoryUse::buffers,
+        context.replicas * chunk_ *
+            size_of(layout.widest_trained(std::mem_fn(&SegmentLayout::type))));
   }
 
   [[nodiscard]] bool collective() const override { return true; }
-  void require_room(std::size_t unit) const override { pool_.require_room(unit); }
+  void require_room(std::size_t segment) const override { pool_.require_room(segment); }
 
-  const std::byte* unshard(std::size_t unit) override {
-    if (!pool_.serves(unit)) return nullptr;
-    if (pool_.find(unit) == nullptr) fetch(unit, *pool_.claim(unit, Stream::fetch));
-    const BufferPool::Buffer& buffer = pool_.open(unit);
+  const std::byte* unshard(std::size_t segment) override {
+    if (!pool_.serves(segment)) return nullptr;
+    if (pool_.find(segment) == nullptr) fetch(segment, *pool_.claim(segment, Stream::fetch));
+    const BufferPool::Buffer& buffer = pool_.open(segment);
     context_.collectives().await_result(buffer.work, Stream::trainer);
-    if (buffer.leases == 1) prefetch(order_.after(unit));
+    const std::size_t unit = context_.layout.segments[segment].unit;
+    if (buffer.leases == 1 && segment == context_.layout.units[unit].back())
+      prefetch(order_.after(unit));
     if (!is_whole_) return buffer.data();
-    context_.device().wait(Stream::trainer, *units_[unit].updated);
-    return shards_of(unit);
+    context_.device().wait(Stream::trainer, *segments_[segment].updated);
+    return shards_[segment];
   }
 
-  void reshard(std::size_t unit) override { pool_.close(unit); }
+  void reshard(std::size_t segment) override { pool_.close(segment); }
 
-  [[nodiscard]] WeightTarget target(std::size_t unit) const override {
+  [[nodiscard]] WeightTarget target(std::size_t segment) const override {
     const std::int64_t before =
-        context_.own_shard(unit).begin - context_.replicated_shards(unit).begin;
-    return {shards_of(unit) + context_.bytes(before), on_host_ ? Space::host : Space::device};
+        context_.own_shard(segment).begin - context_.replicated_shards(segment).begin;
+    return {shards_[segment] + context_.bytes(segment, before),
+            on_host_ ? Space::host : Space::device};
   }
 
-  void publish(std::size_t unit) override {
-    if (context_.is_hybrid()) gather_from_replicas(unit);
-    context_.device().record(*units_[unit].updated, Stream::update);
-    invalidate(unit);
+  void publish(std::size_t segment) override {
+    if (context_.is_hybrid()) gather_from_replicas(segment);
+    context_.device().record(*segments_[segment].updated, Stream::update);
+    invalidate(segment);
   }
 
   void next_step() override {
     order_.next_step();
-    for (Unit& unit : units_) unit.gather = {};
+    for (Segment& segment : segments_) segment.gather = {};
   }
 
   [[nodiscard]] LocalTensor local(std::size_t param) const override {
@@ -90,65 +101,68 @@ class ShardedParams final : public Params {
     const Range held{layout.shard_around(param, first).begin,
                      layout.shard_around(param, first + context_.replicas).begin};
     const Range elements = layout.piece(param, held);
-    if (elements.empty()) return {nullptr, elements, context_.policies.compute};
+    if (elements.empty()) return {nullptr, elements, layout.segment_of(param).type};
     std::byte* start =
-        shards_of(at.unit) + held_bytes(at.frozen ? layout.units[at.unit].trainable_shard : 0);
-    return {start + context_.bytes(at.range.begin + elements.begin - held.begin), elements,
-            context_.policies.compute};
+        shards_[at.segment] +
+        held_bytes(at.segment, at.frozen ? layout.segment_of(param).trainable_shard : 0);
+    return {start + context_.bytes(at.segment, at.range.begin + elements.begin - held.begin),
+            elements, layout.segment_of(param).type};
   }
 
-  void invalidate(std::size_t unit) override { pool_.forget(unit); }
+  void invalidate(std::size_t segment) override {
+    if (!pool_.is_leased(segment)) return pool_.forget(segment);
+    fetch(segment, *pool_.find(segment));
+  }
 
  private:
   /// What a fetch waits for: this rank's update, and those of its replicas.
-  struct Unit {
+  struct Segment {
     const Event* updated = nullptr;
     Work gather;
   };
 
   /// What this rank holds, where one shard has so many elements.
-  [[nodiscard]] std::int64_t held_bytes(std::int64_t elements) const {
-    return context_.bytes(context_.replicas * elements);
+  [[nodiscard]] std::int64_t held_bytes(std::size_t segment, std::int64_t elements) const {
+    return context_.bytes(segment, context_.replicas * elements);
   }
 
-  /// What it holds of the trainable range, and then of the frozen one.
-  [[nodiscard]] std::byte* shards_of(std::size_t unit) const {
-    return shards_.data() + held_bytes(context_.layout.units[unit].before());
-  }
-
-  void gather_from_replicas(std::size_t unit) {
-    const AllGather transfer{target(unit).data, shards_of(unit),
-                             context_.bytes(context_.own_shard(unit).size()), Scope::replicas};
+  void gather_from_replicas(std::size_t segment) {
+    const AllGather transfer{target(segment).data, shards_[segment],
+                             context_.bytes(segment, context_.own_shard(segment).size()),
+                             Scope::replicas};
     if (on_host_) {
-      return gather_on_host(context_, transfer, staging_.data(), context_.bytes(chunk_),
+      return gather_on_host(context_, transfer, staging_.data(), context_.bytes(segment, chunk_),
                             Stream::update);
     }
-    units_[unit].gather = context_.collectives().start(transfer, Stream::update);
+    segments_[segment].gather = context_.collectives().start(transfer, Stream::update);
   }
 
-  /// A unit never takes the buffer of one that is expected before it.
+  /// A segment never takes the buffer of one that is expected before it.
   void prefetch(std::span<const std::size_t> expected) {
     const auto depth = static_cast<std::size_t>(context_.options.prefetch_depth);
     const std::uint64_t start = pool_.clock();
     for (const std::size_t unit : expected.first(std::min(depth, expected.size()))) {
-      if (!pool_.serves(unit)) continue;
-      if (pool_.find(unit) != nullptr) {
-        pool_.touch(unit);
-      } else if (BufferPool::Buffer* buffer = pool_.claim(unit, Stream::fetch, start)) {
-        fetch(unit, *buffer);
+      for (const std::size_t segment : context_.layout.units[unit]) {
+        if (!pool_.serves(segment)) continue;
+        if (pool_.find(segment) != nullptr) {
+          pool_.touch(segment);
+        } else if (BufferPool::Buffer* buffer = pool_.claim(segment, Stream::fetch, start)) {
+          fetch(segment, *buffer);
+        }
       }
     }
   }
 
-  void fetch(std::size_t unit, BufferPool::Buffer& buffer) {
+  void fetch(std::size_t segment, BufferPool::Buffer& buffer) {
     if (is_whole_) return;
-    context_.device().wait(Stream::fetch, *units_[unit].updated);
-    context_.collectives().await_result(std::exchange(units_[unit].gather, {}), Stream::fetch);
-    const UnitLayout& layout = context_.layout.units[unit];
-    const std::byte* shard = shards_of(unit);
+    context_.device().wait(Stream::fetch, *segments_[segment].updated);
+    context_.collectives().await_result(std::exchange(segments_[segment].gather, {}),
+                                        Stream::fetch);
+    const SegmentLayout& layout = context_.layout.segments[segment];
+    const std::byte* shard = shards_[segment];
     std::byte* whole = buffer.data();
     for (const std::int64_t elements : {layout.trainable_shard, layout.frozen_shard}) {
-      const std::int64_t bytes = held_bytes(elements);
+      const std::int64_t bytes = held_bytes(segment, elements);
       if (bytes > 0) buffer.work = gather({shard, whole, bytes});
       shard += bytes;
       whole += context_.shard_size * bytes;
@@ -167,12 +181,13 @@ class ShardedParams final : public Params {
 
   const RankContext& context_;
   bool on_host_;
-  /// A lone shard is the whole unit, which a lease shows where it is.
+  /// A lone shard is the whole segment, which a lease shows where it is.
   bool is_whole_;
   BufferPool pool_;
   PrefetchOrder order_;
-  std::vector<Unit> units_;
-  Region shards_;
+  std::vector<Segment> segments_;
+  /// What it holds of each trainable range, and then of the frozen one.
+  SegmentArray shards_;
   // For gathering from replicas whose shards are on the host. The chunk is in elements.
   std::int64_t chunk_ = 0;
   Region staging_;

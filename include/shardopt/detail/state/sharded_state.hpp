@@ -23,10 +23,11 @@ class ShardedState final : public StatePartition {
 
   [[nodiscard]] bool gathers_gradients() const override { return false; }
 
-  void after_reduction(std::size_t /*unit*/, GradShard& /*sums*/) const override {}
+  void after_reduction(std::size_t /*segment*/, GradShard& /*sums*/) const override {}
 
-  Work after_update(std::size_t unit, std::byte* weights) const override {
-    return context_.gather_shards(weights, context_.bytes(range(unit).size()), Stream::update);
+  Work after_update(std::size_t segment, std::byte* weights) const override {
+    return context_.gather_shards(weights, context_.bytes(segment, range(segment).size()),
+                                  Stream::update);
   }
 };
 

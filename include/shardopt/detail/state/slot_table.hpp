@@ -18,10 +18,11 @@ struct Slot {
   enum class Role : std::uint8_t { master, moment, ema };
 
   struct Array : SlotArray {
-    Region region;
-    /// It then has only the elements of one rule's parameters.
-    bool is_moment = false;
-    /// Beside the state, these serve as an fp32 master or as its upper halves, with no `region`.
+    // It lies in one of these.
+    /// A moment, which has only the elements of one rule's parameters.
+    Region region{};
+    const SegmentArray* by_segment = nullptr;
+    /// Beside the state, these serve as an fp32 master or as its upper halves.
     const Params* weights = nullptr;
   };
 
@@ -34,12 +35,13 @@ struct Slot {
   [[nodiscard]] bool follows_weight() const { return role != Role::moment; }
 };
 
-/// The optimizer state of one rule's parameters on this rank: the master weights, each of the
+/// The state on this rank of the parameters with one rule and type: the master weights, each of the
 /// rule's moments, and the EMA if there is one. Planning, offload, checkpoints and gathering walk
 /// this table, and know no rule.
 class SlotTable {
  public:
-  /// A parameter's moments have the element at `offset` of its unit's range at `origin + offset`.
+  /// A parameter's moments have the element at `offset` of its segment's range at `origin +
+  /// offset`.
   SlotTable(const Layout& layout, const StatePartition& state,
             const std::vector<std::int64_t>& origins, std::vector<Slot> slots)
       : layout_(layout), state_(state), origins_(origins), slots_(std::move(slots)) {}
@@ -54,7 +56,7 @@ class SlotTable {
 
   /// The elements of a trainable parameter whose state this rank holds.
   [[nodiscard]] Range elements(std::size_t param) const {
-    return layout_.piece(param, state_.range(layout_.params[param].unit));
+    return layout_.piece(param, state_.range(layout_.params[param].segment));
   }
 
   /// Where an array has its value for one of those elements.
@@ -62,22 +64,21 @@ class SlotTable {
                                    std::int64_t element) const {
     const ParamLayout& at = layout_.params[param];
     const std::int64_t offset = at.range.begin + element;
-    if (array.weights != nullptr) {
-      return array.weights->target(at.unit).data +
-             array.bytes(offset - state_.range(at.unit).begin);
-    }
-    return array.region.data() +
-           array.bytes(array.is_moment ? origins_[param] + offset : state_.index(at.unit, offset));
+    if (array.weights == nullptr && array.by_segment == nullptr)
+      return array.region.data() + array.bytes(origins_[param] + offset);
+    std::byte* start = array.weights != nullptr ? array.weights->target(at.segment).data
+                                                : (*array.by_segment)[at.segment];
+    return start + array.bytes(offset - state_.range(at.segment).begin);
   }
 
-  /// For a slot that follows the weight. Halves show as bf16.
+  /// For an array of floats. Halves show as bf16.
   [[nodiscard]] LocalTensor local(const Slot::Array& array, std::size_t param) const {
     const Range own = elements(param);
     return {own.empty() ? nullptr : address(array, param, own.begin), own,
             array.value_bytes == 2 ? DType::bf16 : DType::fp32};
   }
 
-  /// Points a job at a run's state, from `offset` of the unit's range on.
+  /// Points a job at a run's state, from `offset` of the segment's range on.
   void bind(UpdateJob& job, const RuleRun& run, std::int64_t offset) const {
     const auto at = [&](const Slot::Array& array) {
       return address(array, run.first_param, offset - run.range.begin);

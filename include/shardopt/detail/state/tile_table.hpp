@@ -14,7 +14,7 @@ namespace shardopt::detail {
 /// Cuts what this rank updates into tiles, so that one launch serves many tensors. A shard is cut
 /// every `tile_elements` from its start and at the edges of tensors; padding is in no tile. The
 /// cuts are the same at every stage, and with them the bits of the norm.
-/// Offsets count from the start of the unit's trainable range.
+/// Offsets count from the start of the segment's trainable range.
 class TileTable {
  public:
   TileTable(RankContext& context, const StatePartition& state)
@@ -23,10 +23,10 @@ class TileTable {
   /// A bound that holds on every rank, so that all have the same plan.
   [[nodiscard]] std::int64_t capacity() const {
     std::int64_t count = 0;
-    for (const UnitLayout& unit : layout_.units) {
-      count += (state_.shards() * divide_up(unit.trainable_shard, tile_elements)) +
-               std::min(std::ssize(unit.trainable_params),
-                        state_.shards() * unit.trainable_shard / block_elements);
+    for (const SegmentLayout& segment : layout_.segments) {
+      count += (state_.shards() * divide_up(segment.trainable_shard, tile_elements)) +
+               std::min(std::ssize(segment.trainable_params),
+                        state_.shards() * segment.trainable_shard / block_elements);
     }
     return count;
   }
@@ -34,11 +34,11 @@ class TileTable {
   /// Once, when the memory has been allocated.
   void fill() {
     std::int64_t count = 0;
-    for (std::size_t unit = 0; unit < layout_.units.size(); ++unit) {
+    for (std::size_t segment = 0; segment < layout_.segments.size(); ++segment) {
       starts_.push_back(count);
-      const std::int64_t shard = layout_.units[unit].trainable_shard;
-      for (const std::size_t param : layout_.units[unit].trainable_params) {
-        const Range part = layout_.params[param].range.within(state_.range(unit));
+      const std::int64_t shard = layout_.segments[segment].trainable_shard;
+      for (const std::size_t param : layout_.segments[segment].trainable_params) {
+        const Range part = layout_.params[param].range.within(state_.range(segment));
         for (std::int64_t at = part.begin; at < part.end;) {
           const std::int64_t in_shard = at % shard;
           const std::int64_t size = std::min(
@@ -53,12 +53,12 @@ class TileTable {
     tiles_.upload(Stream::transfer);
   }
 
-  /// The indices of the tiles that start in `part` of a unit's range.
-  [[nodiscard]] Range find(std::size_t unit, Range part) const {
+  /// The indices of the tiles that start in `part` of a segment's range.
+  [[nodiscard]] Range find(std::size_t segment, Range part) const {
     const Tile* all = tiles_.in(Space::host);
     const auto first_from = [&](std::int64_t offset) {
-      return std::ranges::lower_bound(all + starts_[unit], all + starts_[unit + 1], offset, {},
-                                      &Tile::offset) -
+      return std::ranges::lower_bound(all + starts_[segment], all + starts_[segment + 1], offset,
+                                      {}, &Tile::offset) -
              all;
     };
     return {first_from(part.begin), first_from(part.end)};

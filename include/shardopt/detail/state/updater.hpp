@@ -53,9 +53,9 @@ class Updater {
 
   /// For the rules that work on matrices: moves the moments, and turns the sums into directions.
   virtual void make_directions() = 0;
-  virtual void update(std::size_t unit, WeightTarget target) = 0;
-  /// This rank's shard of the EMA, to the device and in the compute type.
-  virtual void cast_ema(std::size_t unit, std::byte* target) = 0;
+  virtual void update(std::size_t segment, WeightTarget target) = 0;
+  /// This rank's shard of the EMA, to the device and in the segment's type.
+  virtual void cast_ema(std::size_t segment, std::byte* target) = 0;
   /// After the last update of a step that takes norms.
   virtual void request_norms() const {}
 
@@ -70,16 +70,16 @@ class Updater {
       settings_.emplace_back(context, std::ssize(context.layout.params) * rule.setting_bytes);
   }
 
-  /// Updates `part` of a unit's range with kernels that run in `space`: one for each run.
-  void launch_update(DeviceContext& device, Space space, std::size_t unit, Range part,
+  /// Updates `part` of a segment's range with kernels that run in `space`: one for each run.
+  void launch_update(DeviceContext& device, Space space, std::size_t segment, Range part,
                      std::byte* weights) const {
-    for (const RuleRun& run : context_.groups.runs(unit)) {
+    for (const RuleRun& run : context_.groups.runs(segment)) {
       const Range own = run.range.within(part);
       if (own.empty()) continue;
       const RuleInfo& rule = context_.groups.rules()[run.rule];
       const void* gradient = nullptr;
-      UpdateJob job = job_for(space, unit, run, own, gradient);
-      job.weights = weights + context_.bytes(own.begin - part.begin);
+      UpdateJob job = job_for(space, segment, run, own, gradient);
+      job.weights = weights + context_.bytes(segment, own.begin - part.begin);
       if (rule.needs_matrices()) job.gradient_scale = 1;  // The direction has had it.
       device.update(rule.kernels, job, Stream::update);
     }
@@ -87,14 +87,15 @@ class Updater {
 
   /// It is an update in which the sums stand in for the weights.
   void launch_directions(DeviceContext& device, Space space) const {
-    for (std::size_t unit = 0; unit < context_.layout.units.size(); ++unit) {
-      for (const RuleRun& run : context_.groups.runs(unit)) {
-        const Range own = run.range.within(operands_.state.range(unit));
+    for (std::size_t segment = 0; segment < context_.layout.segments.size(); ++segment) {
+      for (const RuleRun& run : context_.groups.runs(segment)) {
+        const Range own = run.range.within(operands_.state.range(segment));
         const RuleInfo& rule = context_.groups.rules()[run.rule];
         if (own.empty() || !rule.needs_matrices()) continue;
         const void* gradient = nullptr;
-        UpdateJob job = job_for(space, unit, run, own, gradient);
-        job.weights = job.master = reinterpret_cast<float*>(operands_.sums.sum_at(unit, own.begin));
+        UpdateJob job = job_for(space, segment, run, own, gradient);
+        job.weights = job.master =
+            reinterpret_cast<float*>(operands_.sums.sum_at(segment, own.begin));
         job.uppers = job.remainders = nullptr;
         job.weight_type = DType::fp32;
         job.ema = nullptr;
@@ -104,8 +105,9 @@ class Updater {
     }
   }
 
-  void launch_cast(DeviceContext& device, std::size_t unit, Range part, std::byte* target) const {
-    device.add({target, context_.policies.compute, operands_.slots.ema(unit, part.begin),
+  void launch_cast(DeviceContext& device, std::size_t segment, Range part,
+                   std::byte* target) const {
+    device.add({target, context_.type(segment), operands_.slots.ema(segment, part.begin),
                 DType::fp32, part.size()},
                Stream::update);
   }
@@ -116,16 +118,16 @@ class Updater {
 
  private:
   /// But for its `weights`. It points into `room`.
-  [[nodiscard]] UpdateJob job_for(Space space, std::size_t unit, const RuleRun& run, Range part,
+  [[nodiscard]] UpdateJob job_for(Space space, std::size_t segment, const RuleRun& run, Range part,
                                   const void*& room) const {
-    const Range tiles = operands_.tiles.find(unit, part);
+    const Range tiles = operands_.tiles.find(segment, part);
     UpdateJob job{.tiles = operands_.tiles.list(tiles, part.begin, space),
                   .gradient_scale = step_.gradient_scale,
-                  .weight_type = context_.policies.compute,
+                  .weight_type = context_.type(segment),
                   .settings = settings_[run.rule].in(space),
                   .ema_rate = step_.ema_rate,
                   .norms = step_.takes_norms ? norms_.in(space) + tiles.begin : nullptr};
-    operands_.sums.bind(job, unit, part.begin, room);
+    operands_.sums.bind(job, segment, part.begin, room);
     operands_.slots.of(run.first_param).bind(job, run, part.begin);
     return job;
   }
@@ -146,12 +148,13 @@ class DeviceUpdater final : public Updater {
 
   void make_directions() override { launch_directions(context_.device(), Space::device); }
 
-  void update(std::size_t unit, WeightTarget target) override {
-    launch_update(context_.device(), Space::device, unit, operands_.state.range(unit), target.data);
+  void update(std::size_t segment, WeightTarget target) override {
+    launch_update(context_.device(), Space::device, segment, operands_.state.range(segment),
+                  target.data);
   }
 
-  void cast_ema(std::size_t unit, std::byte* target) override {
-    launch_cast(context_.device(), unit, context_.own_shard(unit), target);
+  void cast_ema(std::size_t segment, std::byte* target) override {
+    launch_cast(context_.device(), segment, context_.own_shard(segment), target);
   }
 
   void request_norms() const override { norms_.download(Stream::update); }

@@ -225,7 +225,7 @@ class NcclCollectives final : public Collectives {
     const void* source = reduce_scatter(transfer);
     device_.record(ready_, Stream::network);
     device_.wait(Stream::transfer, ready_);
-    transfer.sink->receive(transfer.unit, {0, transfer.shard_elements},
+    transfer.sink->receive(transfer.segment, {0, transfer.shard_elements},
                            {&source, 1, transfer.type});
   }
 
