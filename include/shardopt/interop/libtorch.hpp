@@ -29,7 +29,8 @@ struct DescribeOptions {
 };
 
 /// Local. The Model of a module. A parameter goes to the innermost unit that encloses it under all
-/// its names, and the module itself is the outermost unit, "(root)".
+/// its names, and the module itself is the outermost unit, "(root)". Those of BatchNorm and
+/// InstanceNorm stay fp32, 8-bit integers keep their type, and frozen ones keep their masters.
 /// Throws UsageError for a pattern that matches nothing, or a parameter that cannot be sharded.
 inline Model describe(const torch::nn::Module& module, const DescribeOptions& options = {}) {
   namespace lt = detail::libtorch;
@@ -59,6 +60,10 @@ inline Model describe(const torch::nn::Module& module, const DescribeOptions& op
     ParamOptions own =
         options.param_options ? options.param_options(names.front(), tensor) : ParamOptions();
     own.frozen = own.frozen || std::ranges::none_of(tensors, &torch::Tensor::requires_grad);
+    own.keeps_master = own.keeps_master || (own.frozen && tensor.element_size() > 2);
+    if (lt::is_quantized(tensor))
+      own.type = tensor.scalar_type() == torch::kInt8 ? DType::int8 : DType::uint8;
+    if (!own.type && lt::keeps_statistics(*lineage.back())) own.type = DType::fp32;
     const ParamId id = model.add_param(units[*innermost], names.front(), tensor.sizes(), own);
     for (auto alias = names.begin() + 1; alias != names.end(); ++alias) model.add_alias(id, *alias);
   }
@@ -100,8 +105,8 @@ struct BackwardOptions {
 class ShardedModule {
  public:
   /// Collective. Every rank gives a module of its own, which the optimizer's model describes. Rank
-  /// 0's weights and buffers win. All move to the optimizer's device, and weights and running
-  /// statistics take its precision. Checkpoints and weight files now carry the buffers too.
+  /// 0's weights and buffers win. All move to the optimizer's device, and weights take the types
+  /// that its model gives them. Checkpoints and weight files now carry the buffers too.
   /// Throws UsageError on all ranks if a module does not fit, or weights have been set before.
   template <detail::HasEngine Optimizer>
   ShardedModule(Optimizer& optimizer, torch::nn::Module& module)
@@ -122,6 +127,10 @@ class ShardedModule {
     binding().backward(loss, options.retain_graph, options.last, others);
   }
 
+  /// Collective. In place of `torch::nn::utils::clip_grad_norm_`, for a loop that needs the norm
+  /// before its step. Otherwise `max_grad_norm` is faster. Throws as `reduce_gradients`.
+  double clip_grad_norm(double max_norm) { return binding().clip_grad_norm(max_norm); }
+
   /// Runs `body` with no gradients, while units show the moving average. Every unit that it enters
   /// is collective.
   template <class Body>
@@ -138,8 +147,7 @@ class ShardedModule {
   }
 
   /// Collective. Gives every rank's module the whole master weights, in the types and on the
-  /// devices that it had. Frozen weights stay as the precision rounded them. It is then an ordinary
-  /// module, and this object has no further use.
+  /// devices that it had. It is then an ordinary module, and this object has no further use.
   void restore_module() {
     binding().fill_module();
     binding_.reset();

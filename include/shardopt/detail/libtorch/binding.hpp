@@ -44,14 +44,16 @@ class Binding {
       if (context.rank == 0) require_usable_weights(state, params);
     });
     buffers_->write(buffers_of_rank_0(group, call));
-    buffers_->convert(options_);
+    buffers_->move_to(options_.device());
     for (const ParamId id : model.params()) {
       const NamedParam& param = params[id.index()];
       const torch::Tensor values =
           context.rank == 0 ? on_host(param.tensor(), torch::kFloat32) : torch::Tensor();
       engine_->set_weight(
           id, {values.defined() ? values.const_data_ptr() : nullptr, DType::fp32, model.shape(id)});
-      units_[model.unit(id).index()].params.emplace_back(param.tensors, model, id, options_);
+      units_[model.unit(id).index()].params.emplace_back(
+          param.tensors, model, id,
+          libtorch::tensor_options(engine_->type(id), context.options.device));
     }
     state.buffers = buffers_;
   }
@@ -95,6 +97,21 @@ class Binding {
     hooks().backward(loss, retain_graph, last, std::move(others));
   }
 
+  double clip_grad_norm(double max_norm) {
+    require_all_sharded("clip_grad_norm");
+    const Model& model = engine_->model();
+    const double norm = engine_->reduce_gradients() / engine_->loss_scale() /
+                        (engine_->group().size() * engine_->options().accumulation_steps);
+    const double factor = max_norm / (norm + 1e-6);
+    for (const ParamId id : model.params()) {
+      if (factor >= 1 || model.options(id).frozen) continue;
+      if (const Shard own = engine_->shard(id, slot::gradient); own.size > 0)
+        at::from_blob(own.data, {own.size}, libtorch::tensor_options(own.type, own.device))
+            .mul_(factor);
+    }
+    return norm;
+  }
+
   void require_all_sharded(const char* call) const {
     if (std::ranges::any_of(units_, &Unit::is_unsharded))
       fail("{}: it cannot run inside a unit, or with a snapshot", call);
@@ -110,7 +127,7 @@ class Binding {
         param.fill(at::from_blob(master.data(), sizes(engine_->model().shape(param.id()))));
       }
     }
-    buffers_->convert_back();
+    buffers_->move_back();
   }
 
  private:

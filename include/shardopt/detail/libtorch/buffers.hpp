@@ -20,21 +20,16 @@ class Buffers final : public ModuleBuffers {
  public:
   explicit Buffers(const torch::nn::Module& module) : module_(module) {}
 
-  /// Moves all to the weights' device. Only running statistics take their type too, as the
-  /// normalisations demand. A table such as a noise schedule would be ruined by 16 bits.
-  void convert(torch::TensorOptions weights) {
+  /// Each keeps its type.
+  void move_to(torch::Device device) {
     const auto buffers = module_.named_buffers();
-    for (const auto& buffer : buffers) originals_.emplace(buffer.key(), buffer->options());
-    for (const auto& buffer : buffers) {
-      const bool runs =
-          buffer.key().ends_with("running_mean") || buffer.key().ends_with("running_var");
-      buffer->set_data(buffer->to(runs ? weights : weights.dtype(buffer->dtype())));
-    }
+    for (const auto& buffer : buffers) origins_.emplace(buffer.key(), buffer->device());
+    for (const auto& buffer : buffers) buffer->set_data(buffer->to(device));
   }
 
-  void convert_back() const {
+  void move_back() const {
     for (const auto& buffer : module_.named_buffers()) {
-      if (const auto found = originals_.find(buffer.key()); found != originals_.end())
+      if (const auto found = origins_.find(buffer.key()); found != origins_.end())
         buffer->set_data(buffer->to(found->second));
     }
   }
@@ -95,7 +90,7 @@ class Buffers final : public ModuleBuffers {
                                                   {"F8_E5M2", torch::kFloat8_e5m2}}};
 
   const torch::nn::Module& module_;
-  std::map<std::string, torch::TensorOptions> originals_;
+  std::map<std::string, torch::Device> origins_;
 };
 
 }  // namespace shardopt::detail::libtorch

@@ -3,6 +3,8 @@
 // From the tree of modules to units and parameters.
 
 #include <torch/nn/module.h>
+#include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/instancenorm.h>
 
 #include <algorithm>
 #include <concepts>
@@ -81,8 +83,9 @@ inline std::vector<NamedParam> list_params(const std::vector<NamedModule>& modul
     for (const auto& member : owner.module->named_parameters(false)) {
       const torch::Tensor& tensor = member.value();
       const std::string name = owner.name_of(member.key());
-      if (!tensor.is_floating_point() || tensor.layout() != torch::kStrided)
-        fail("'{}' is no dense floating-point tensor. Register it as a buffer", name);
+      if (!(tensor.is_floating_point() || is_quantized(tensor)) ||
+          tensor.layout() != torch::kStrided)
+        fail("'{}' is no dense tensor of floats or 8-bit integers. Register it as a buffer", name);
       const auto [found, is_new] =
           by_start.emplace(std::pair(storage_of(tensor), tensor.storage_offset()), params.size());
       if (is_new) params.push_back({{tensor}, {}, owner.lineage});
@@ -104,6 +107,14 @@ inline std::vector<NamedParam> list_params(const std::vector<NamedModule>& modul
     }
   }
   return params;
+}
+
+/// Its kernel takes weights and running statistics of one type, and 16 bits would stall those.
+inline bool keeps_statistics(const Module& module) {
+  using namespace torch::nn;
+  return module.as<BatchNorm1d>() != nullptr || module.as<BatchNorm2d>() != nullptr ||
+         module.as<BatchNorm3d>() != nullptr || module.as<InstanceNorm1d>() != nullptr ||
+         module.as<InstanceNorm2d>() != nullptr || module.as<InstanceNorm3d>() != nullptr;
 }
 
 /// Any other tensor over a parameter's memory would keep showing the initial values.

@@ -38,6 +38,15 @@ class ShardedParam {
                  c10::DataPtr(nullptr, options.device())) {
     const torch::Tensor empty =
         torch::empty({0}, options).set_(storage_, 0, sizes(model.shape(id)));
+    if (!frozen_) {
+      absent_gradient_ =
+          torch::empty({1}, options).expand({model.shape(id).elements()}).view(empty.sizes());
+      forbid_access(absent_gradient_.storage(),
+                    formatted("shardopt: the gradient of '{}' is sharded, so clip_grad_norm_ and "
+                              "torch::optim cannot reach it. Set max_grad_norm, or call "
+                              "ShardedModule::clip_grad_norm",
+                              name_));
+    }
     for (const torch::Tensor& tensor : tensors_) {
       tensor.set_data(empty);
       tensor.set_requires_grad(!frozen_);
@@ -53,7 +62,10 @@ class ShardedParam {
   ShardedParam& operator=(const ShardedParam&) = delete;
 
   ~ShardedParam() {
-    for (std::size_t i = 0; i < hooks_.size(); ++i) tensors_[i].remove_hook(hooks_[i]);
+    for (std::size_t i = 0; i < hooks_.size(); ++i) {
+      tensors_[i].remove_hook(hooks_[i]);
+      tensors_[i].mutable_grad().reset();
+    }
     forbid_access(storage_, formatted("shardopt: '{}' has no values, since its ShardedModule is "
                                       "gone. Call restore_module first",
                                       name_));
@@ -69,6 +81,7 @@ class ShardedParam {
         fail("'{}' was moved or replaced after it was sharded", name_);
       if (frozen_ && tensor.requires_grad())
         fail("'{}' requires a gradient, but was frozen when the model was described", name_);
+      tensor.mutable_grad().reset();
     }
     // NOLINTNEXTLINE(*-const-cast): LibTorch has no constant tensors. See require_unwritten.
     allow_access(storage_, const_cast<void*>(values));
@@ -92,7 +105,7 @@ class ShardedParam {
   }
 
   void reshard() {
-    for (const torch::Tensor& tensor : tensors_) tensor.mutable_grad().reset();
+    for (const torch::Tensor& tensor : tensors_) tensor.mutable_grad() = absent_gradient_;
     takes_gradient_ = false;
     forbid_access(storage_, outside_);
   }
@@ -117,6 +130,8 @@ class ShardedParam {
   torch::TensorOptions original_;
   std::string outside_;
   c10::Storage storage_;
+  /// Its `grad` outside its unit. Code that would clip or apply it throws, and does not skip it.
+  torch::Tensor absent_gradient_;
   std::vector<unsigned> hooks_;
   std::int64_t writes_at_unshard_ = 0;
   bool takes_gradient_ = false;

@@ -5,6 +5,8 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/types.h>
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 
 #include "shardopt/detail/base/require.hpp"
@@ -15,10 +17,15 @@
 namespace shardopt::detail::libtorch {
 
 inline torch::TensorOptions tensor_options(DType type, const Device& device) {
-  const auto sixteen_bits = type == DType::fp16 ? torch::kFloat16 : torch::kBFloat16;
-  const auto options = torch::dtype(type == DType::fp32 ? torch::kFloat32 : sixteen_bits);
+  constexpr std::array types = {torch::kFloat32, torch::kFloat16, torch::kBFloat16, torch::kInt8,
+                                torch::kUInt8};
+  const auto options = torch::dtype(types[static_cast<std::size_t>(type)]);
   if (device.kind() == DeviceKind::cpu) return options.device(torch::kCPU);
   return options.device(torch::kCUDA, static_cast<torch::DeviceIndex>(device.index()));
+}
+
+inline bool is_quantized(const torch::Tensor& tensor) {
+  return tensor.scalar_type() == torch::kInt8 || tensor.scalar_type() == torch::kUInt8;
 }
 
 inline torch::IntArrayRef sizes(const Shape& shape) { return {shape.begin(), shape.end()}; }

@@ -35,8 +35,7 @@ class UnshardedUnit {
 
   template <class T>
   UnshardedUnit(Unit& unit, const Snapshot<T>& snapshot) : UnshardedUnit(unit) {
-    for (ShardedParam& param : unit.params)
-      param.unshard(snapshot.weight(param.id()).data(), false);
+    for (ShardedParam& param : unit.params) param.unshard(snapshot.weight_data(param.id()), false);
   }
 
   ~UnshardedUnit() {
