@@ -6,7 +6,7 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(shardopt_python NB_SUPPRESS_WARNINGS
-  src/checkpoint.cpp src/group.cpp src/module.cpp src/optimizer.cpp src/options.cpp)
+  src/checkpoint.cpp src/group.cpp src/module.cpp src/optimizer.cpp src/options.cpp src/shards.cpp)
 set_target_properties(shardopt_python PROPERTIES OUTPUT_NAME _native INSTALL_RPATH $ORIGIN UNITY_BUILD ON)
 target_link_libraries(shardopt_python PRIVATE shardopt::checkpoint shardopt::config)
 target_compile_definitions(shardopt_python PRIVATE FMT_HEADER_ONLY=1)

@@ -41,7 +41,7 @@ cp "$root"/bench/peers/{torch_adamw,sharded_step}.py "$root/tests/examples/train
 for wheel in "$root"/build/wheel/*.whl; do
   [[ -f $wheel ]] || continue
   python3 -m zipfile --extract "$wheel" "$bundle/python"
-  cp "$root"/python/tests/{on_gpu,toy}.py "$bundle/python"
+  cp "$root"/python/tests/*.py "$bundle/python"
 done
 cp "$root/tools/gpu_report.sh" "$bundle/run"
 

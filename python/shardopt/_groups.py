@@ -9,6 +9,7 @@ from torch import nn
 
 from shardopt import _native
 from shardopt._native import UsageError
+from shardopt._torch_private import has_own_step
 
 Group = dict[str, Any]
 
@@ -35,8 +36,24 @@ _UNSUPPORTED = {
     "amsgrad": False,
     "maximize": False,
     "dampening": 0,
+    "differentiable": False,
     "ns_coefficients": (3.4445, -4.775, 2.0315),
 }
+#: Those whose `step` is known, by module and name. A subclass may do anything.
+_CLASSES = {
+    "torch.optim.adamw.AdamW": "adamw",
+    "torch.optim.adam.Adam": "adam",
+    "torch.optim.sgd.SGD": "sgd",
+    "deepspeed.ops.adam.fused_adam.FusedAdam": "adam",
+    "deepspeed.ops.adam.cpu_adam.DeepSpeedCPUAdam": "adam",
+    "deepspeed.ops.lion.fused_lion.FusedLion": "lion",
+    "deepspeed.ops.lion.cpu_lion.DeepSpeedCPULion": "lion",
+    "apex.optimizers.fused_adam.FusedAdam": "adam",
+}
+_KNOWN_KEYS = {*_SETTINGS, *_UNSUPPORTED, "foreach", "fused", "capturable"}
+_KNOWN_KEYS |= {"decoupled_weight_decay", "bias_correction"}
+#: The engine's names for them, which checkpoints have.
+SAVED_RULES = {"Adam": "adamw", "Adam8bit": "adam8bit", "Sgd": "sgd", "Lion": "lion", "Muon": "muon"}
 
 
 def rule_named(name: Any) -> str:
@@ -45,21 +62,30 @@ def rule_named(name: Any) -> str:
     return name.lower()
 
 
-def rule_of(optimizer: torch.optim.Optimizer, group: Group) -> str:
-    """The rule that does what one of PyTorch's, DeepSpeed's or bitsandbytes' optimizers would."""
-    kind = type(optimizer).__name__
-    if kind in ("AdamW8bit", "PagedAdamW8bit", "Adam8bit", "PagedAdam8bit"):
-        return "adam8bit"
-    if kind in ("Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"):
-        decoupled = (getattr(optimizer, mode, None) for mode in ("adam_w_mode", "adamw_mode"))
-        return (
-            "adamw"
-            if kind == "AdamW" or group.get("decoupled_weight_decay") or any(decoupled)
-            else "adam"
-        )
-    if kind in ("SGD", "Muon", "Lion", "FusedLion", "DeepSpeedCPULion"):
-        return "lion" if "Lion" in kind else kind.lower()
-    raise UsageError(f"shardopt has no rule for the optimizer {kind}. It has {', '.join(DEFAULTS)}")
+def rules_of(optimizer: torch.optim.Optimizer) -> list[str] | None:
+    """For each group, the rule whose kernel computes what the optimizer's `step` would.
+
+    None if there is a group with no such rule, so that the optimizer must run itself.
+    """
+    kind = type(optimizer)
+    rule = _CLASSES.get(f"{kind.__module__}.{kind.__qualname__}")
+    if rule is None or has_own_step(optimizer) or not set(optimizer.defaults) <= _KNOWN_KEYS:
+        return None
+    if any(getattr(optimizer, mode, False) for mode in ("adam_w_mode", "adamw_mode")):
+        rule = "adamw"
+    groups = [
+        group | {"rule": "adamw" if group.get("decoupled_weight_decay") else rule}
+        for group in optimizer.param_groups
+    ]
+    try:
+        is_decoupled(groups)
+        corrects_bias(groups)
+        for group in groups:
+            numbers_of(group)
+    except UsageError:
+        return None
+    is_in_range = all(each.get("eps", 1) >= 1e-37 and each.get("momentum", 0) < 1 for each in groups)
+    return [group["rule"] for group in groups] if is_in_range else None
 
 
 def as_groups(params: Iterable[Any]) -> list[Group]:
@@ -137,7 +163,15 @@ def is_decoupled(groups: list[Group]) -> bool:
         raise UsageError(
             "the rule adam, with a weight decay, cannot stand beside adamw or adam8bit"
         )
-    return "adam" not in decaying
+    return "adam" not in (decaying or {group["rule"] for group in groups})
+
+
+def corrects_bias(groups: list[Group]) -> bool | None:
+    """None unless the groups say, as those of DeepSpeed's classes do."""
+    answers = {bool(group["bias_correction"]) for group in groups if "bias_correction" in group}
+    if len(answers) > 1:
+        raise UsageError("bias_correction must be the same in all param groups")
+    return next(iter(answers), None)
 
 
 def numbers_of(group: Group) -> tuple[Any, ...]:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from shardopt import _groups, _native
-from shardopt._model import ShardedModel, on_host
+from shardopt._layout import on_host
+from shardopt._model import ShardedModel
 from shardopt._native import FileError, UsageError
 from shardopt._params import Param
 
@@ -46,9 +47,9 @@ class Run:
         """Before anything changes."""
         for param, state in self.params.items():
             for pieces in filter(None, (state.weight, *state.moments.values())):
-                if (count := sum(piece.numel() for piece in pieces)) != param.tensor.numel():
+                if (count := sum(piece.numel() for piece in pieces)) != param.shape.numel():
                     raise self.error(
-                        f"'{param.name}' has {param.tensor.numel()} elements, "
+                        f"'{param.name}' has {param.shape.numel()} elements, "
                         f"but was saved with {count}"
                     )
             wanted = engine.moment_names(param.index)
@@ -66,9 +67,9 @@ class Run:
             state = self.params.get(param, ParamState())
             if state.weight:
                 engine.set_weight(param.index, joined(state.weight), False)
-            if param.is_trained:
+            if param.is_trained and engine.moment_names(param.index):
                 for name in engine.moment_names(param.index):
-                    zeros = [torch.zeros(()).expand(param.tensor.numel())]
+                    zeros = [torch.zeros(()).expand(param.shape.numel())]
                     engine.set_moment(param.index, name, joined(state.moments.get(name, zeros)))
                 updates = self.steps if state.updates is None else state.updates
                 engine.set_update_count(param.index, updates if state.moments else 0)
@@ -80,7 +81,7 @@ def _moments(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return {
         name: each
         for name, each in state.items()
-        if name != "step" and isinstance(each, torch.Tensor)
+        if name not in ("step", "ema") and isinstance(each, torch.Tensor)
     }
 
 

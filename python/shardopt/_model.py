@@ -1,308 +1,360 @@
-"""Joins the user's modules to an engine, and gives them back whole for a while."""
+"""Joins the user's modules to an engine, and follows them when they change."""
 
 import contextlib
-import functools
-import io
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
-from shardopt import _native
+from shardopt import _groups, _native
 from shardopt._buffers import Buffers
-from shardopt._guards import Guard
+from shardopt._engine import Engine, on_any_rank
+from shardopt._gradients import Gradients
+from shardopt._hooks import Hooks
 from shardopt._launch import together
+from shardopt._layout import Held, Plan, is_left_to_autocast, on_host
 from shardopt._native import UsageError
+from shardopt._parameter import param_of
 from shardopt._params import Param, Unit
-from shardopt._passes import Passes
-from shardopt._tied import sum_in_place
-from shardopt._torch_private import own_parameters
-from shardopt._units import Division
-
-DTYPES = {
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "bf16-lean": torch.bfloat16,
-}
-#: transformers then keeps the ranks in step in `generate`, and where it drops layers at random.
-_IN_STEP = "_is_fsdp_managed_module"
-
-
-def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """As the engine takes values."""
-    return tensor.detach().to("cpu", torch.float32).contiguous().view(-1)
+from shardopt._passes import Entry, Passes
+from shardopt._settings import Settings
+from shardopt._tensor import ShardedTensor
+from shardopt._torch_private import own_parameters, plain_tensors
+from shardopt._units import divide, is_shardable, walk
 
 
 class ShardedModel:
     def __init__(
         self,
         roots: dict[str, nn.Module],
-        division: Division,
-        trained: set[nn.Parameter],
-        engine: _native.Optimizer,
+        chosen: set[nn.Module] | None,
+        groups: Callable[[], list[_groups.Group]],
+        settings: Settings,
         ranks: _native.Ranks,
-        stage: int,
-        dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        """Collective. Rank 0's weights and buffers win."""
+        """Collective. Rank 0's weights and buffers win. A group with no "rule" has no kernel."""
         self.roots = roots
-        self._engine = engine
-        self._ranks = ranks
-        self._stage = stage
-        self._handles: list[RemovableHandle] = []
-        self.is_gathered = False
-
-        units = {spec: Unit(index, spec.name) for index, spec in enumerate(division.units)}
-        self.units = list(units.values())
+        self.settings = settings
+        self.engine = Engine(ranks, settings.stage, device)
+        self.passes = Passes(self, self.engine, settings.autocast)
+        self.gradients = Gradients(self.engine, settings.options.accumulation_steps)
+        self.passes.gradients = self.gradients
+        self.buffers = Buffers(roots, ranks)
         self.params: list[Param] = []
-        for tensor, spec in division.params.items():
-            unit = units[spec.chain[-1]]
-            self.params.append(Param(len(self.params), tensor, spec.names, unit, tensor in trained))
-            unit.params.append(self.params[-1])
-            unit.is_trained |= tensor in trained
-        for unit_spec, unit in units.items():
-            unit.chain = {units[each] for each in unit_spec.chain if each in units}
-        self.by_name = {name: param for param in self.params for name in param.names}
-        self.by_tensor = {param.tensor: param for param in self.params}
-        self.passes = Passes(engine, self.units, dtype, device, regathers=stage == 3)
-        self.passes.needs = {
-            module: [units[each] for each in needed] for module, needed in division.needs.items()
-        }
+        self.units: dict[nn.Module, Unit] = {}
+        self.by_tensor: dict[torch.Tensor, Param] = {}
+        #: The names of those that the ranks have found to need fp32.
+        self.wide: set[str] = set()
+        self._may_widen = True
+        self._chosen = chosen
+        self._groups = groups
+        self._hooks = Hooks(self.passes, self._no_sync)
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._syncs_gradients = True
+        self._buffers_may_differ = False
 
-        self.buffers = Buffers(roots)
-        self._take_values(dtype, device)
-        # Neither autograd nor the engine may keep the model alive, as the collector cannot see in.
-        weak = weakref.proxy(self)
-        for param in self.params:
-            if param.is_trained:
-                param.tensor.register_hook(
-                    functools.partial(ShardedModel._before_gradient, weak, param.index)
-                )
-                param.tensor.register_post_accumulate_grad_hook(
-                    functools.partial(ShardedModel._after_gradient, weak, param.index)
-                )
-        buffers = weakref.proxy(self.buffers)
-        engine.use_buffers(lambda: buffers.read(), lambda stored: buffers.write(stored))
-        self._attach()
+        self.lay_out()
+        self.buffers.materialize()
+        self.buffers.follow_rank_0(with_params=True)
+        self.buffers.move_to(device)
         self.note_new_weights()
 
-    def _take_values(self, dtype: torch.dtype, device: torch.device) -> None:
-        is_root = self._ranks.rank == 0
-        self.buffers.materialize()
-        has_values = self._ranks.max(
-            [is_root and not param.tensor.is_meta for param in self.params]
-        )
-        for param, has in zip(self.params, has_values, strict=True):
-            if has:
-                self._engine.set_weight(
-                    param.index, on_host(param.tensor) if is_root else None, False
-                )
-            param.drop_values(dtype, device)
-        if self._ranks.size > 1:
-            file = io.BytesIO()
-            torch.save(
-                {
-                    name: each
-                    for name, each in self.buffers.read().items()
-                    if is_root and name not in self.buffers.unset
-                },
-                file,
-            )
-            self.buffers.write(
-                torch.load(
-                    io.BytesIO(self._ranks.broadcast("shard", file.getvalue())), weights_only=True
-                )
-            )
-        self.buffers.convert(dtype, device)
-
     def find(self, param: str | nn.Parameter) -> Param:
-        found = self.by_name.get(param) if isinstance(param, str) else self.by_tensor.get(param)
+        if isinstance(param, str):
+            if param not in self.by_name:
+                raise UsageError(f"the model has no parameter {param!r}")
+            return self.by_name[param]
+        found = self.by_tensor.get(param) or next(
+            (each for each in self.params if each.stand_in is param), None
+        )
         if found is None:
-            raise UsageError(
-                f"the model has no parameter {param!r}"
-                if isinstance(param, str)
-                else "that tensor is no parameter of the model"
-            )
+            raise UsageError("that tensor is no parameter of the model")
         return found
 
-    def note_new_weights(self) -> None:
-        self.passes.note_new_weights()
-        self.passes.obstacle = None
-        if unset := [param.name for param in self.params if not self._engine.is_set(param.index)]:
-            self.passes.obstacle = (
-                f"'{unset[0]}' was on the meta device, and has no values yet. "
-                "Call opt.load_weights or opt.resume"
+    # The layout.
+
+    def _structure(self) -> list[Any]:
+        """All that the layout depends on, in the modules."""
+        return [
+            (prefix, name, id(tensor), param_of(tensor) is None)
+            for prefix, module in walk(self.roots)
+            for name, tensor in own_parameters(module).items()
+            if tensor is not None and is_shardable(tensor) or isinstance(tensor, ShardedTensor)
+        ]
+
+    def _grouping(self) -> list[Any]:
+        """The same in the param groups."""
+        ruled = [group for group in self._groups() if "rule" in group]
+        return [_groups.is_decoupled(ruled)] + [
+            (group.get("rule"), group.get("momentum") == 0, list(map(id, group["params"])))
+            for group in self._groups()
+        ]
+
+    def refresh(self) -> None:
+        """Collective if the modules or the groups have changed."""
+        if self._structure() != self._laid_out[0] or self._grouping() != self._laid_out[1]:
+            self.lay_out()
+
+    def make_trainable(self, *params: Param) -> None:
+        """Collective."""
+        self.lay_out({param.tensor for param in params})
+
+    def _plan(self, wanted: set[nn.Parameter]) -> Plan:
+        division = divide(self.roots, self._chosen)
+        groups = self._groups()
+        listed = {each: index for index, group in enumerate(groups) for each in group["params"]}
+        # Another optimizer may train the rest. In a root with none of ours, that is only awaited.
+        in_use = {division.params[each].chain[0] for each in listed if each in division.params}
+        group_of, shown_dtypes = {}, {}
+        for tensor, spec in division.params.items():
+            old = self.by_tensor.get(tensor)
+            is_expected = tensor.requires_grad and (spec.chain[0] in in_use or not listed)
+            if is_expected or tensor in wanted or (old is not None and old.is_trained):
+                group_of[tensor] = listed.get(tensor, len(groups))
+            is_narrow = (
+                tensor.dtype == torch.float32
+                and is_left_to_autocast(spec)
+                and spec.names[0] not in self.wide
             )
-        elif self.buffers.unset:
-            self.passes.obstacle = (
+            shown_dtypes[tensor] = (self.settings.autocast if is_narrow else None) or tensor.dtype
+        ruled = {index: group for index, group in enumerate(groups) if "rule" in group}
+        return Plan(division, ruled, group_of, shown_dtypes)
+
+    @plain_tensors()
+    def lay_out(self, wanted: set[nn.Parameter] | None = None) -> None:
+        """Collective. If there is no room for the new engine beside the old, nothing changes."""
+        engine, ranks, has_ema = self.engine, self.engine.ranks, self.settings.options.ema.decay > 0
+        engine.flush()
+        for _, module in walk(self.roots):
+            for tensor in own_parameters(module).values():
+                if isinstance(tensor, ShardedTensor):  # A parameter made of a clone.
+                    torch.utils.swap_tensors(tensor, nn.Parameter(tensor.whole(), tensor.requires_grad))
+        with together(ranks, "shard"):
+            plan = self._plan(wanted or set())
+            specs = plan.division.params
+            new = [tensor for tensor in specs if param_of(tensor) is None]
+            _require_own(plan, self.by_tensor)
+            if ranks.rank == 0:
+                plan.require_usable(new)
+        if self.params:
+            engine.native.wait_for_save()
+        native = plan.make_engine(ranks, self.settings)
+
+        self.gradients.set_aside(self.params)
+        self.gradients.follow_drops()
+        held = {}
+        for param in self.params:
+            if param.tensor in specs and param.tensor.shape == param.shape:
+                held[param.tensor] = Held.of(param, has_ema)
+            elif not param.is_released:
+                param.release(param.weight.whole_copy().view(param.shape))
+            if param.is_released and param.tensor in held:
+                held[param.tensor].slots.pop("master", None)
+        if self.params:
+            sources = [held[each].index if each in held else None for each in specs]
+            native.take_over(engine.native, sources)
+        self._bind(plan, native, new)
+
+        native.synchronize()
+        restored = [each for each in self.params if each.tensor in held]
+        for param in restored:
+            held[param.tensor].restore(param, has_ema)
+        if published := [each.index for each in restored if "master" in held[each.tensor].slots]:
+            native.publish(published)
+        self._hooks.attach(self.roots, plan.division, self.units)
+        self._laid_out = self._structure(), self._grouping()
+        self.plan = plan
+
+    def _bind(self, plan: Plan, native: _native.Optimizer, new: list[nn.Parameter]) -> None:
+        engine, is_root = self.engine, self.engine.ranks.rank == 0
+        engine.native, engine.free_leases = native, self.settings.options.max_open_leases
+        engine.note_changed()
+        # The engine may not keep the model alive, as the collector cannot see in.
+        buffers = weakref.proxy(self.buffers)
+        native.use_buffers(lambda: buffers.read(), lambda stored: buffers.write(stored))
+
+        for param in self.params:
+            param.leave()
+        earlier, self.units = self.units, {}
+        for unit in earlier.values():
+            unit.index, unit.params = -1, []
+        for index, spec in enumerate(plan.division.units):
+            unit = self.units[spec.module] = earlier.get(spec.module) or Unit(engine, index, "")
+            unit.index, unit.name = index, spec.name
+
+        flags = on_any_rank(engine.ranks, "shard", [is_root and not each.is_meta for each in new])
+        has_values = dict(zip(new, flags, strict=True))
+        self.params = []
+        for index, (tensor, param_spec) in enumerate(plan.division.params.items()):
+            if has_values.get(tensor):
+                native.set_weight(index, on_host(tensor) if is_root else None, False)
+            param = param_of(tensor) or Param(tensor, param_spec.names, self.passes)
+            param.names, unit = param_spec.names, self.units[param_spec.chain[-1].module]
+            param.bind(index, unit, tensor in plan.group_of, plan.shown_dtypes[tensor])
+            unit.params.append(param)
+            self.params.append(param)
+        self.by_name = {name: param for param in self.params for name in param.names}
+        self.by_tensor = {param.tensor: param for param in self.params}
+        self.gradients.params = self.params
+        self.gradients.rounds_sums = (
+            engine.stage < 2
+            and self.settings.options.accumulation_steps == 1
+            and any(param.is_narrow and param.is_trained for param in self.params)
+        )
+        self.passes.widens_outputs = any(param.is_narrow for param in self.params)
+
+    def release(self) -> None:
+        """Collective. Makes the modules ordinary ones again."""
+        self.require_ready("release")
+        self._hooks.remove()
+        with plain_tensors():
+            for param in self.params:
+                param.release(param.weight.whole_copy().view(param.shape))
+        for param in self.params:
+            param.leave()
+
+    # Around the passes.
+
+    def before_forward(self, entry: Entry) -> None:
+        if self.passes.is_gathered:
+            return
+        self.require_values()
+        stream = self._stream
+        if stream is not None and torch.cuda.current_stream(stream.device) != stream:
+            raise UsageError(
+                "the model must run on the CUDA stream that was current when it was sharded"
+            )
+        self.engine.flush()
+        # As DDP does: before each training pass, and before the first pass after one.
+        is_training = torch.is_grad_enabled() and entry.module.training
+        if entry.is_root and self._syncs_gradients and (is_training or self._buffers_may_differ):
+            self._sync_buffers()
+        self._buffers_may_differ |= is_training
+
+    def _sync_buffers(self) -> None:
+        self._buffers_may_differ = False
+        if self.engine.ranks.size > 1 and not self.buffers.is_empty():
+            with plain_tensors():
+                self.buffers.follow_rank_0()
+
+    def after_backward(self) -> None:
+        """Takes the gradients that no lease has, and agrees on which parameters have one."""
+        params = [param for param in self.params if not param.is_released]
+        flags = [
+            [each.is_in_sums for each in params],
+            [each.local_gradient is not None for each in params],
+            [each.needs_fp32 for each in params],
+        ]
+        if is_agreed := self._syncs_gradients or self.engine.stage >= 2:
+            agreed = iter(on_any_rank(self.engine.ranks, "end of backward", sum(flags, [])))
+            flags = [[next(agreed) for _ in params] for _ in flags]
+        waiting = []
+        for param, is_in_sums, is_waiting, needs_fp32 in zip(params, *flags, strict=True):
+            param.is_in_sums = is_in_sums
+            if needs_fp32 and param.is_narrow and is_agreed:
+                self.wide.add(param.name)
+            param.has_gradient |= is_in_sums
+            waiting += [param] if is_waiting else []
+
+        may_lay_out = not self.passes.is_running and not self.passes.is_gathered
+        unfrozen = {param.tensor for param in waiting if not param.is_trained}
+        if may_lay_out and (unfrozen or self._structure() != self._laid_out[0]):
+            loss_scale = self.gradients.loss_scale
+            self.lay_out(unfrozen)
+            self.gradients.begin_pass(loss_scale)
+            return self.after_backward()
+        for unit in dict.fromkeys(param.unit for param in waiting if param.is_trained):
+            unit.acquire(backward=True)
+            unit.release(backward=True)
+        for param in waiting:
+            param.has_gradient = param.is_in_sums = param.is_trained
+        return None
+
+    @contextlib.contextmanager
+    def _no_sync(self) -> Iterator[None]:
+        """As DDP's. Below stage 2 the ranks may then make different numbers of passes."""
+        was, self._syncs_gradients = self._syncs_gradients, False
+        try:
+            yield
+        finally:
+            self._syncs_gradients = was
+
+    # Between them.
+
+    def require_ready(self, call: str) -> None:
+        """Collective if the user has changed the model."""
+        if self.passes.is_gathered:
+            raise UsageError(f"{call} cannot be called inside `with opt.gathered():`")
+        self.passes.settle(call)
+        self.engine.flush()
+        self.refresh()
+
+    def require_values(self) -> None:
+        for param in self._unset:
+            param.require_set()
+        self._unset = []
+        if self.buffers.unset:
+            raise UsageError(
                 f"the buffer '{min(self.buffers.unset)}' was on the meta device, "
                 "and no file has given it values. "
                 "Build the model under accelerate.init_empty_weights(), which keeps buffers"
             )
 
-    def require_sharded(self, call: str) -> None:
-        if self.is_gathered:
-            raise UsageError(f"{call} cannot be called inside `with opt.gathered():`")
-        self.passes.settle(call)
+    def note_step(self, updated: list[Param]) -> None:
+        self.note_new_weights(updated)
+        if self._buffers_may_differ:
+            self._sync_buffers()
+        self.widen()
 
-    def _before_gradient(self, index: int, _: torch.Tensor) -> None:
-        param = self.params[index]
-        if self.is_gathered:
-            raise UsageError(
-                f"the gradient of '{param.name}' would be lost inside `with opt.gathered():`. "
-                "Use torch.no_grad()"
-            )
-        self.passes.before_gradient(param)
+    def widen(self) -> None:
+        """Collective. Each use of a narrow parameter in fp32 is right, but gathers it."""
+        if self._may_widen and any(each.is_narrow and each.name in self.wide for each in self.params):
+            try:
+                self.lay_out()
+            except _native.MemoryError:
+                self._may_widen = False
 
-    def _after_gradient(self, index: int, _: torch.Tensor) -> None:
-        param = self.params[index]
-        assert param.unit.lease is not None
-        param.take_gradient(param.unit.lease)
-
-    def _attach(self) -> None:
-        before = torch.compiler.disable(self.passes.before_module)
-        after = torch.compiler.disable(self.passes.after_module)
-        in_place = torch.compiler.disable(sum_in_place)
-        copies: weakref.WeakValueDictionary[tuple[int, int], torch.Tensor] = (
-            weakref.WeakValueDictionary()
-        )
-        tied = {param.tensor for param in self.params if len(param.names) > 1}
-        for module in self.passes.needs:
-            self._handles.append(
-                module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
-            )
-            self._handles.append(module.register_forward_hook(after, always_call=True))
-            if isinstance(module, nn.Linear) and not tied.isdisjoint(module.parameters(False)):
-                self._handles.append(module.register_forward_hook(in_place))
-            self._handles.append(
-                module.register_state_dict_post_hook(
-                    functools.partial(self._fill_state_dict, copies)
-                )
-            )
-        for module in self._modules():
-            if self._ranks.size > 1 and self._stage >= (3 if hasattr(module, "generate") else 2):
-                setattr(module, _IN_STEP, True)
-
-    def _detach(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-        for module in self._modules():
-            vars(module).pop(_IN_STEP, None)
-
-    def _modules(self) -> Iterator[nn.Module]:
-        for root in self.roots.values():
-            yield from root.modules()
-
-    def _fill_state_dict(
-        self,
-        copies: weakref.WeakValueDictionary[tuple[int, int], torch.Tensor],
-        module: nn.Module,
-        state: dict[str, Any],
-        prefix: str,
-        _: Any,
-    ) -> None:
-        """Puts whole copies in place of the guards. Tied weights share theirs."""
-        for name, tensor in own_parameters(module).items():
-            param, entry = self.by_tensor.get(tensor), state.get(prefix + name)
-            if (
-                param is None
-                or not isinstance(entry, Guard)
-                or isinstance(entry, nn.Parameter)
-                or not self._engine.is_set(param.index)
-            ):
-                continue
-            copy = copies.get((id(state), param.index))
-            # A new dictionary may have the id of an earlier one.
-            if not any(each is copy for each in state.values()) or copy is None:
-                lease = self._engine.open(param.unit.index, False, False)
-                try:
-                    copy = copies[id(state), param.index] = param.view(lease, False).to(
-                        "cpu", copy=True
-                    )
-                finally:
-                    lease.close(False)
-            state[prefix + name] = copy
-
-    @contextlib.contextmanager
-    def gathered(self, ema: bool) -> Iterator[None]:
-        self.require_sharded("gathered")
-        if self.passes.obstacle:
-            raise UsageError(self.passes.obstacle)
-        self._ranks.barrier("gathered with ema" if ema else "gathered")
-        self.passes.follow_zero_grad()
-        copies: dict[Param, torch.Tensor] = {}
-        for unit in self.units:
-            with unit.opened(self._engine, ema), torch.inference_mode(False):
-                copies |= {param: param.tensor.detach().clone() for param in unit.params}
-        with self.showing(copies):
-            sums = [_checksum(copies[param]) for param in self.params]
-            yield
-            # A cast such as `model.half()` is no change of the weights.
-            now = [
-                param.tensor.detach()
-                if param.tensor.dtype == copies[param].dtype
-                else copies[param]
-                for param in self.params
-            ]
-        changed = self._ranks.max(
-            [_checksum(each) != before for each, before in zip(now, sums, strict=True)]
-        )
-        for param, values, is_changed in zip(self.params, now, changed, strict=True):
-            if is_changed and ema:
-                raise UsageError(
-                    f"'{param.name}' was changed while it showed the moving average, "
-                    "which cannot be kept"
-                )
-            if is_changed:
-                self.set_weight(param, values, keep_ema=True)
-
-    @contextlib.contextmanager
-    def showing(self, values: dict[Param, torch.Tensor]) -> Iterator[None]:
-        """Local. Meanwhile the modules have no hooks, and these parameters are ordinary ones."""
-        self._detach()
-        self.is_gathered = True
-        for param, tensor in values.items():
-            param.tensor.grad = None
-            param.show(tensor)
-        try:
-            yield
-        finally:
-            for param in values:
-                param.hide()
-                param.guard_gradient()
-            self.is_gathered = False
-            self._attach()
-            torch.clear_autocast_cache()
+    def note_new_weights(self, changed: list[Param] | None = None) -> None:
+        """A backward pass through the old ones then raises, as in PyTorch."""
+        if changed is None:
+            changed = self.params
+            self._unset = [each for each in changed if not self.engine.native.is_set(each.index)]
+        self.engine.note_changed()
+        self.passes.forget_tapes()
+        torch.autograd.graph.increment_version([param.tensor for param in changed])
+        for param in self.params:
+            param.forget_kept()
+        torch.clear_autocast_cache()
 
     def set_weight(self, param: Param, values: torch.Tensor | None, keep_ema: bool = False) -> None:
-        with together(self._ranks, "set_weight"):
-            if self._ranks.rank == 0 and (values is None or values.shape != param.tensor.shape):
+        ranks = self.engine.ranks
+        if isinstance(values, ShardedTensor) or param_of(values):
+            values = values.detach().whole()  # type: ignore[union-attr]
+        with together(ranks, "set_weight"):
+            if ranks.rank == 0 and (values is None or values.shape != param.shape):
                 given = "nothing" if values is None else list(values.shape)
                 raise UsageError(
-                    f"'{param.name}' has shape {list(param.tensor.shape)}, but rank 0 gave {given}"
+                    f"'{param.name}' has shape {list(param.shape)}, but rank 0 gave {given}"
                 )
-        self._engine.set_weight(
-            param.index,
-            on_host(values) if self._ranks.rank == 0 and values is not None else None,
-            keep_ema,
-        )
-        self.note_new_weights()
+        given_values = on_host(values) if ranks.rank == 0 and values is not None else None
+        self.engine.native.set_weight(param.index, given_values, keep_ema)
+        self.engine.note_changed()
+        torch.clear_autocast_cache()
 
 
-def _checksum(tensor: torch.Tensor) -> tuple[int, ...]:
-    """It also notices a write through `.data`, which PyTorch does not count."""
-    bits = (
-        tensor.contiguous()
-        .view(-1)
-        .view(torch.int32 if tensor.element_size() == 4 else torch.int16)
-    )
-    sums = []
-    for chunk in bits.split(1 << 22):
-        weights = torch.arange(1, 2 * len(chunk), 2, device=chunk.device)
-        sums.append((chunk * weights).sum())
-    return tuple(torch.stack(sums).tolist())
+def _require_own(plan: Plan, known: dict[torch.Tensor, Param]) -> None:
+    starts: dict[tuple[torch.device, int], str] = {}
+    for tensor, spec in plan.division.params.items():
+        name = spec.names[0]
+        if param_of(tensor) is not None:
+            if tensor not in known:
+                raise UsageError(f"'{name}' is sharded already")
+        elif not tensor.is_meta:
+            if (other := starts.setdefault((tensor.device, tensor.data_ptr()), name)) != name:
+                raise UsageError(
+                    f"'{other}' and '{name}' share their memory, and would come apart. "
+                    "Make them one parameter, as in `head.weight = embedding.weight`"
+                )

@@ -1,9 +1,7 @@
 """The optimizer that `shard` returns."""
 
 import contextlib
-import io
 import os
-import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,10 +11,12 @@ import torch
 from torch import nn
 from torch.utils.dlpack import from_dlpack
 
-from shardopt import _groups, _importing, _launch, _native
+from shardopt import _gathered, _groups, _importing, _launch, _native, _saving, _state
+from shardopt._engine import Engine
 from shardopt._model import ShardedModel
 from shardopt._native import UsageError
-from shardopt._settings import Settings
+from shardopt._rules import Kernels, OwnStep, StepOptions
+from shardopt._torch_private import note_step, replace_step
 
 StrPath = str | os.PathLike[str]
 
@@ -80,34 +80,59 @@ class Optimizer(torch.optim.Optimizer):
     not, each gets a `GroupError` that names the calls.
     """
 
-    def __init__(
-        self,
-        model: ShardedModel,
-        engine: _native.Optimizer,
-        ranks: _native.Ranks,
-        groups: list[_groups.Group],
-        settings: Settings,
-    ) -> None:
-        self._is_built = False
-        super().__init__(groups, _groups.DEFAULTS[groups[0]["rule"]] | {})
-        self._is_built = True
+    def __init__(self, model: ShardedModel, holder: torch.optim.Optimizer) -> None:
+        """`holder` has the param groups and the state. It may be the user's own optimizer."""
         self._model = model
-        self._engine = engine
-        self._ranks = ranks
-        self._settings = settings
-        self._numbers = {
-            index: _groups.numbers_of(group)
-            for index, group in enumerate(groups)
-            if any(
-                param in model.by_tensor and model.by_tensor[param].is_trained
-                for param in group["params"]
-            )
-        }
+        self._ranks = model.engine.ranks
+        self._settings = model.settings
+        self._holder = holder
+        groups, state = holder.param_groups, holder.state
+        self._is_built = False
+        super().__init__([{"params": []}], holder.defaults)
+        self._is_built = True
+        holder.param_groups, holder.state = groups, state
+        has_kernels = all("rule" in group for group in groups)
+        self._update = Kernels(model, holder) if has_kernels else OwnStep(model, holder)
+        self._add_group = holder.add_param_group
         self._peak_rates = (
-            [group["lr"] for group in groups] if settings.written("schedule") else None
+            [group["lr"] for group in groups] if self._settings.written("schedule") else None
         )
         self._follow_config_schedule()
         _launch.optimizers.add(self)
+
+    def _stand_in_for_holder(self) -> None:
+        """A script may go on calling the optimizer that it gave to `shard`."""
+
+        def step(closure: Callable[[], Any] | None = None) -> Any:
+            return self._step(closure, StepOptions(None, None, None, keeps_gradients=True))[1]
+
+        replace_step(self._holder, step)
+        vars(self._holder).update(
+            state_dict=self.state_dict,
+            load_state_dict=self.load_state_dict,
+            add_param_group=self.add_param_group,
+        )
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return self._holder.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._holder.param_groups = groups
+
+    @property
+    def state(self) -> Any:  # type: ignore[override]
+        return self._holder.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._holder.state = state
+
+    @property
+    def _engine(self) -> _native.Optimizer:
+        self._model.engine.flush()
+        return self._model.engine.native
 
     # Training.
 
@@ -116,10 +141,8 @@ class Optimizer(torch.optim.Optimizer):
 
         A rank with no data runs the model on any input, passes None, and steps with a weight of 0.
         """
-        self._model.require_sharded("backward")
-        if loss is not None and self._settings.precision == "fp16":
-            loss = loss.float() * self.loss_scale
-        self._model.passes.backward(loss, **options)
+        self._model.passes.settle("backward")
+        self._model.passes.backward(loss, self.loss_scale, **options)
 
     def step(  # type: ignore[override]
         self,
@@ -140,66 +163,75 @@ class Optimizer(torch.optim.Optimizer):
             skip_above_norm: Skips the step if the norm is larger.
             tensor_norms: Also takes the norms that `grad_norm` and its kin give.
         """
-        if closure is not None:
-            with torch.enable_grad():
-                closure()
-        self._model.require_sharded("step")
-        passes = self._model.passes
-        if passes.has_gradients and passes.is_unscaled and self._settings.precision == "fp16":
+        weight = None if weight is None else float(weight)
+        options = StepOptions(weight, max_grad_norm, skip_above_norm, tensor_norms)
+        return self._step(closure, options)[0]
+
+    def _step(self, closure: Any, options: StepOptions) -> tuple[StepResult, Any]:
+        """With what the closure gave."""
+        Engine.end_update()  # PyTorch's hook has begun one, and the closure is no part of it.
+        model = self._model
+        model.require_ready("step")
+        self._require_plain_step()
+        rate = self.param_groups[0].get("lr") or 0
+        result, norm, loss = self._update.step(closure, options)
+        note_step(self._holder)
+        note_step(self)
+        self._follow_config_schedule()
+        bad = None if result.non_finite is None else model.params[result.non_finite].name
+        return StepResult(result.applied, norm, float(rate), result.loss_scale, result.step, bad), loss
+
+    def _require_plain_step(self) -> None:
+        model = self._model
+        has_gradients = any(param.has_gradient for param in self._update.params)
+        if has_gradients and model.gradients.is_unscaled and self.loss_scale != 1:
             raise UsageError(
                 "in fp16, call opt.backward(loss) in place of loss.backward(): "
-                "it applies the loss scale"
+                "it applies the loss scale. A GradScaler serves too"
             )
-        passes.follow_zero_grad()
-        self._follow_groups()
-        rates = [float(group["lr"]) for group in self.param_groups]
-        result = self._engine.step(
-            rates,
-            None if weight is None else float(weight),
-            max_grad_norm,
-            skip_above_norm,
-            tensor_norms,
-        )
-        passes.has_gradients = False
-        passes.note_new_weights()
-        self._follow_config_schedule()
-        bad = None if result.non_finite is None else self._model.params[result.non_finite].name
-        return StepResult(
-            result.applied, result.grad_norm, rates[0], result.loss_scale, result.step, bad
-        )
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the gradients since the last step. It is local if there are none."""
-        self._model.require_sharded("zero_grad")
-        if self._model.passes.has_gradients:
-            self._model.passes.discard_gradients()
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self._is_built:
+        if any(each not in model.by_tensor and each.grad is not None for each in self._update.tensors):
             raise UsageError(
-                "the param groups are fixed, since their memory is planned. "
-                "Give all of them to shard()"
+                "a parameter of the optimizer has a gradient, but is no longer in the model"
             )
-        self.param_groups.append(param_group)
-
-    def _follow_groups(self) -> None:
-        """A scheduler such as OneCycleLR changes more than the rate."""
-        if (
-            self._peak_rates is not None
-            and [group["lr"] for group in self.param_groups] != self._scheduled_rates()
-        ):
+        rates = [group["lr"] for group in self.param_groups] if self._peak_rates else None
+        if rates is not None and rates != self._scheduled_rates():
             raise UsageError(
                 "the config has a scheduler, and something else has changed the rate too. "
                 "Keep one of the two"
             )
-        for index, known in self._numbers.items():
-            if (numbers := _groups.numbers_of(self.param_groups[index])) != known:
-                self._engine.set_group(index, _groups.to_native(self.param_groups[index]))
-                self._numbers[index] = numbers
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients since the last step. It is local if there are none."""
+        self._model.passes.settle("zero_grad")
+        if set_to_none:
+            self._model.gradients.discard(self._update.params)
+        else:
+            super().zero_grad(set_to_none=False)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Its parameters must be in the model. The next backward pass or step makes room for them."""
+        if not self._is_built:
+            return
+        if isinstance(self._update, Kernels):
+            first, (given,) = self.param_groups[0], _groups.as_groups([param_group])
+            rule = _groups.rule_named(given.get("rule", first["rule"]))
+            known = {key: self.defaults[key] for key in _groups.DEFAULTS[rule] if key in self.defaults}
+            _groups.complete([given], rule, known if rule == first["rule"] else {}, {}, bool)
+            given["rule"] = rule
+            _groups.numbers_of(given)
+        if isinstance(self._update, Kernels) and type(self._holder) is torch.optim.Optimizer:
+            if set(self._update.tensors) & set(param_group["params"]):
+                raise UsageError("some parameters appear in more than one parameter group")
+            self.param_groups.append(param_group)
+        else:
+            self._add_group(param_group)
+        if self._peak_rates is not None:
+            self._peak_rates.append(param_group["lr"])
+            self._follow_config_schedule()
 
     def _scheduled_rates(self) -> list[float]:
         return [
-            self._settings.options.scheduled_rate(self.step_count, rate, group["rule"] == "muon")
+            self._settings.options.scheduled_rate(self.step_count, rate, group.get("rule") == "muon")
             for rate, group in zip(self._peak_rates or [], self.param_groups, strict=False)
         ]
 
@@ -215,38 +247,51 @@ class Optimizer(torch.optim.Optimizer):
         It is for code that knows nothing of sharding, which may run on some ranks alone. What
         rank 0 writes to the weights is kept. With `ema`, they are the moving average.
         """
-        return self._model.gathered(ema)
+        return _gathered.gathered(self._model, ema)
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         """Within it the model runs with the moving average and no gradients. It stays sharded."""
-        self._model.require_sharded("averaged")
-        self._model.passes.shows_ema = True
+        self._model.require_ready("averaged")
+        self._model.engine.shows_ema = True
+        self._model.engine.note_changed()
         torch.clear_autocast_cache()
         try:
             with torch.no_grad():
                 yield
         finally:
-            self._model.passes.shows_ema = False
+            self._model.engine.shows_ema = False
+            self._model.engine.note_changed()
             torch.clear_autocast_cache()
 
     def master_weight(self, param: str | nn.Parameter) -> torch.Tensor:
         """A whole fp32 copy on the CPU, on every rank."""
-        return from_dlpack(self._engine.master_weight(self._model.find(param).index))
+        return self._whole(_native.Optimizer.master_weight, param)
 
     def ema_weight(self, param: str | nn.Parameter) -> torch.Tensor:
-        """The same for its moving average."""
-        return from_dlpack(self._engine.ema_weight(self._model.find(param).index))
+        """A whole fp32 copy of the moving average of a weight, on the CPU and on every rank."""
+        return self._whole(_native.Optimizer.ema_weight, param)
 
     def moment(self, param: str | nn.Parameter, name: str) -> torch.Tensor:
-        """The same for a moment, such as "exp_avg"."""
-        return from_dlpack(self._engine.moment(self._model.find(param).index, name))
+        """A whole fp32 copy of a moment, such as "exp_avg", on the CPU and on every rank."""
+        if isinstance(self._update, Kernels):
+            self._update.take_state()
+            return self._whole(_native.Optimizer.moment, param, name)
+        found = self._model.find(param)
+        if not torch.is_tensor(moment := self.state.get(found.tensor, {}).get(name)):
+            raise UsageError(f"the optimizer has no tensor '{name}' for '{found.name}'")
+        return _state.whole_on_cpu(moment).cpu().float()  # type: ignore[no-any-return]
+
+    def _whole(self, read: Any, param: str | nn.Parameter, *arguments: str) -> torch.Tensor:
+        if not self._model.passes.is_gathered and not self._model.passes.is_running:
+            self._model.refresh()
+        return from_dlpack(read(self._engine, self._model.find(param).index, *arguments))
 
     def set_weight(
         self, param: str | nn.Parameter, values: torch.Tensor | None, *, keep_ema: bool = False
     ) -> None:
         """Rank 0's values win, and the others may pass None. The moments stay as they are."""
-        self._model.require_sharded("set_weight")
+        self._model.require_ready("set_weight")
         self._model.set_weight(self._model.find(param), values, keep_ema)
 
     # Files.
@@ -271,15 +316,21 @@ class Optimizer(torch.optim.Optimizer):
             background: Returns once the shard has been copied, and writes it on a thread.
             frozen: False leaves the frozen weights out.
         """
-        self._model.require_sharded("save")
+        self._model.require_ready("save")
+        self._ranks.barrier("save")
+        self._set_other_gradients_aside()
+        if isinstance(self._update, Kernels):
+            self._update.take_state()
         with _launch.together(self._ranks, "save"):
-            self._model.passes.follow_zero_grad()
-            data = (
-                state
-                if isinstance(state, bytes)
-                else _dumps({"state": state, "optimizer": self.state_dict()})
-            )
-        return self._engine.save(folder, data, keep, keep_every, background, frozen)
+            data = _saving.pack_state(state, self._settings_dict())
+            arrays = _saving.pack_arrays(self._update)
+        return self._engine.save(folder, data, keep, keep_every, background, frozen, arrays)
+
+    def _set_other_gradients_aside(self) -> None:
+        """The engine refuses to save or resume while it has any. No step of ours awaits these."""
+        own = set() if self._model.gradients.are_applied else set(self._update.params)
+        self._model.gradients.set_aside([each for each in self._model.params if each not in own])
+        self._model.gradients.follow_drops()
 
     def wait_for_save(self) -> None:
         """Returns once the background save is complete, and raises if it failed."""
@@ -299,20 +350,39 @@ class Optimizer(torch.optim.Optimizer):
         As `load_state_dict` would, it also restores the settings of the param groups. It returns
         None if `folder` is new or empty. docs/checkpoints.md explains the options.
         """
-        self._model.require_sharded("resume")
+        self._model.require_ready("resume")
+        self._set_other_gradients_aside()
+        self.wait_for_save()
+        self._prepare_for(*_saving.saved_rules(self._model, Path(folder), step))
         found = self._engine.resume(folder, step, fall_back, allow_missing, skip)
         if found is None:
             return None
         self._note_loaded()
-        saved = [_loads(data) for data in found.states]
+        _saving.unpack_arrays(self._update, found)
+        saved = [_saving.unpack_state(data) for data in found.states]
         groups = saved[0].get("optimizer", {}).get("param_groups", [])
-        if [group["rule"] for group in groups] == [group["rule"] for group in self.param_groups]:
-            self.load_state_dict(saved[0]["optimizer"])
+        if [each.get("rule") for each in groups] == [each.get("rule") for each in self.param_groups]:
+            self._load_settings(groups)
+        if isinstance(self._update, Kernels):
+            self._update.show_state()
         states = [each["state"] for each in saved]
         own = states[self.rank if self.rank < len(states) else 0]
         return Resumed(
             found.step, own, states, found.folder, found.damaged, found.missing, found.unused
         )
+
+    def _prepare_for(self, saved_rules: dict[str, str], is_old: bool) -> None:
+        """Makes room for all moments of a checkpoint."""
+        model, update = self._model, self._update
+        if isinstance(update, OwnStep) and (rules := _saving.rules_to_continue(update, saved_rules, is_old)):
+            for group, rule in zip(self.param_groups, rules, strict=True):
+                group["rule"] = rule
+            self.state.clear()
+            model.refresh()
+            self._update = Kernels(model, self._holder)
+        listed = [model.by_tensor[each] for each in update.tensors if each in model.by_tensor]
+        if frozen := [each for each in listed if not each.is_trained and each.name in saved_rules]:
+            model.make_trainable(*frozen)
 
     def load_weights(
         self,
@@ -328,7 +398,7 @@ class Optimizer(torch.optim.Optimizer):
         The result names what was `missing`, `unused` and `resized`. docs/weights.md explains
         the options.
         """
-        self._model.require_sharded("load_weights")
+        self._model.require_ready("load_weights")
         # Hugging Face leaves a model's stem out of the names in some files.
         stems = [
             "",
@@ -360,7 +430,7 @@ class Optimizer(torch.optim.Optimizer):
         max_shard_bytes: int | None = None,
     ) -> None:
         """Writes the whole master weights and the buffers as safetensors, one tensor at a time."""
-        self._model.require_sharded("export")
+        self._model.require_ready("export")
         self._engine.export(path, prefix, trainable_only, dtype, ema, max_shard_bytes)
 
     def import_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -370,14 +440,18 @@ class Optimizer(torch.optim.Optimizer):
         rank passes it, as loaded by `torch.load(..., weights_only=True, mmap=True)`. It has no
         weights, so load those into the model first.
         """
-        self._model.require_sharded("import_state_dict")
+        self._model.require_ready("import_state_dict")
+        if isinstance(self._update, OwnStep):
+            self.load_state_dict(dict(state_dict))
+            return
         with _launch.together(self._ranks, "import_state_dict"):
             run = _importing.from_state_dict(state_dict, self._model, self.param_groups)
             run.check(self._model, self._engine)
         run.apply(self._model, self._engine, self.rank)
         if run.groups is not None:
-            self.load_state_dict({"param_groups": run.groups})
+            self._load_settings(run.groups)
         self._note_loaded()
+        self._update.show_state()
 
     def import_deepspeed(self, folder: StrPath) -> dict[str, Any]:
         """Takes the weights, moments and step counts from a checkpoint of ZeRO stage 1, 2 or 3.
@@ -385,12 +459,14 @@ class Optimizer(torch.optim.Optimizer):
         It needs no DeepSpeed, and runs no code from the files. It returns the rest of the model's
         file, which has "global_steps", "lr_scheduler" and the trainer's own `client_state`.
         """
-        self._model.require_sharded("import_deepspeed")
+        self._model.require_ready("import_deepspeed")
         with _launch.together(self._ranks, "import_deepspeed", _native.FileError):
             run, rest = _importing.from_deepspeed(Path(folder), self._model)
             run.check(self._model, self._engine)
         run.apply(self._model, self._engine, self.rank)
         self._note_loaded()
+        if isinstance(self._update, Kernels):
+            self._update.show_state()
         return rest
 
     def _note_loaded(self) -> None:
@@ -398,37 +474,46 @@ class Optimizer(torch.optim.Optimizer):
         self._follow_config_schedule()
 
     def _finish(self) -> None:
-        self._engine.finish_own_save()
+        self._model.engine.native.finish_own_save()
+
+    def state_dict(self) -> dict[str, Any]:
+        """As PyTorch's, with whole copies on the CPU, on every rank. `save` needs no such room."""
+        self._ranks.barrier("optimizer.state_dict")
+        if not self._model.passes.is_gathered:
+            self._model.require_ready("state_dict")
+        return self._update.state_dict() | {"counts": self._engine.counts}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As PyTorch's. Each rank passes all of it, and keeps its own share."""
+        groups = state_dict["param_groups"]
+        has_params = all("params" in group for group in groups)
+        sizes = [len(each["params"]) if has_params else None for each in groups]
+        own = [len(each["params"]) if has_params else None for each in self.param_groups]
+        if sizes != own:
+            raise UsageError(
+                f"the state_dict has param groups of the sizes {sizes}, and the optimizer of {own}"
+            )
+        if has_params:
+            self._model.require_ready("load_state_dict")
+            self._update.load_state_dict({k: v for k, v in state_dict.items() if k != "counts"})
+            steps = [int(each.get("step", 0)) for each in state_dict["state"].values()]
+            counts = state_dict.get("counts", (max(steps, default=0), 0, 0, 0, 0))
+            self._engine.counts = tuple(counts)
+        self._load_settings(groups)
 
     # The rest is local.
 
-    def state_dict(self) -> dict[str, Any]:
-        """Local. Only the settings of the param groups: `save` writes the state."""
+    def _settings_dict(self) -> dict[str, Any]:
         groups = [
             {key: value for key, value in group.items() if key != "params"}
             for group in self.param_groups
         ]
         return {"state": {}, "param_groups": groups}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Local. Only the param groups' settings: `resume` and `import_state_dict` load state."""
-        if state_dict.get("state"):
-            raise UsageError(
-                "this state_dict has moments. Call opt.import_state_dict with it, on all ranks"
-            )
-        if len(state_dict["param_groups"]) != len(self.param_groups):
-            raise UsageError(
-                f"the state_dict has {len(state_dict['param_groups'])} param groups, "
-                f"and the optimizer {len(self.param_groups)}"
-            )
-        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            group.update(
-                {
-                    key: value
-                    for key, value in saved.items()
-                    if key not in ("params", "param_names", "rule")
-                }
-            )
+    def _load_settings(self, groups: list[dict[str, Any]]) -> None:
+        for group, saved in zip(self.param_groups, groups, strict=True):
+            kept = ("params", "param_names", "rule")
+            group.update({key: value for key, value in saved.items() if key not in kept})
         self._follow_config_schedule()
 
     def grad_norm(self, param: str | nn.Parameter) -> float:
@@ -436,11 +521,11 @@ class Optimizer(torch.optim.Optimizer):
         return self._engine.grad_norm(self._model.find(param).index)
 
     def weight_norm(self, param: str | nn.Parameter) -> float:
-        """Local. The same for the weight after the update."""
+        """Local. The norm of a weight after the last step, which must have had `tensor_norms`."""
         return self._engine.weight_norm(self._model.find(param).index)
 
     def update_norm(self, param: str | nn.Parameter) -> float:
-        """Local. The same for what the update added to it."""
+        """Local. The norm of what the last step added to a weight. It needs `tensor_norms`."""
         return self._engine.update_norm(self._model.find(param).index)
 
     def timings(self) -> Timings:
@@ -462,47 +547,24 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def device(self) -> torch.device:
         """Where the model's inputs must be."""
-        return self._model.params[0].tensor.device
+        return self._model.engine.device
 
     @property
     def loss_scale(self) -> float:
         """What `backward` multiplies the loss by. It is 1 but in fp16."""
-        return self._engine.loss_scale
+        return self._model.engine.native.loss_scale
 
     @property
     def step_count(self) -> int:
         """The steps applied, which leaves out the skipped ones."""
-        return self._engine.step_count
+        return self._model.engine.native.step_count
 
     @property
     def units(self) -> dict[str, list[str]]:
         """The names of each unit's parameters."""
-        return {unit.name: [param.name for param in unit.params] for unit in self._model.units}
+        return {unit.name: [param.name for param in unit.params] for unit in self._model.units.values()}
 
     @property
     def config(self) -> str | None:
         """Each setting of the config with its source, and notes on the keys that have no effect."""
         return None if self._settings.config is None else str(self._settings.config)
-
-
-def _dumps(value: dict[str, Any]) -> bytes:
-    file = io.BytesIO()
-    try:
-        torch.save(value, file)
-        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    except (pickle.PickleError, TypeError, AttributeError) as error:
-        raise UsageError(
-            "save: state must be made of tensors, numbers, strings, lists and dictionaries, "
-            "so that it loads safely"
-        ) from error
-    return file.getvalue()
-
-
-def _loads(data: bytes) -> dict[str, Any]:
-    """A C++ trainer's state is bytes of its own."""
-    if data.startswith(b"PK\x03\x04"):
-        with contextlib.suppress(RuntimeError, pickle.PickleError):
-            value = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-            if isinstance(value, dict) and set(value) == {"state", "optimizer"}:
-                return value
-    return {"state": data or None}

@@ -1,165 +1,310 @@
-"""Points a unit's parameters at the engine's memory during a lease, and guards them otherwise."""
+"""A parameter's lasting storage, which leases point at the engine's memory, and its unit."""
 
-import contextlib
-from collections.abc import Iterator
+import functools
+import weakref
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 from torch.utils.dlpack import from_dlpack
 
 from shardopt import _native
-from shardopt._guards import GuardedGradient, GuardedParameter, guard_like, placeholder
-from shardopt._torch_private import version
+from shardopt import _torch_private as private
+from shardopt._engine import Engine
+from shardopt._native import UsageError
+from shardopt._parameter import KEY, parameter_class
+from shardopt._sources import Owned, Partition, Weight
+from shardopt._torch_private import plain_tensors, without_subclass_hooks
+
+if TYPE_CHECKING:
+    from shardopt._passes import Passes
 
 
 class Param:
-    """One of the user's parameters. It stays the same object, so that all references to it hold."""
+    """One of the user's parameters. It stays the same object, so that all references to it hold.
 
-    def __init__(
-        self, index: int, tensor: nn.Parameter, names: list[str], unit: "Unit", is_trained: bool
-    ) -> None:
-        self.index = index
+    A *narrow* one is fp32 to the user, and 16 bits in its lease, where autocast alone reads it.
+    """
+
+    index: int
+    unit: "Unit"
+    partition: Partition
+
+    def __init__(self, tensor: nn.Parameter, names: list[str], passes: "Passes") -> None:
         self.tensor = tensor
         self.names = names
-        self.unit = unit
-        self.is_trained = is_trained
-        self.original_dtype = tensor.dtype
-        #: What it shows while its unit is open.
-        self.weight: torch.Tensor | None = None
-        self._views: dict[int, torch.Tensor] = {}
-        self._has_gradient = False
+        self.passes = passes
+        self.engine = passes.engine
+        self.kind = type(tensor)
+        self.shape = tensor.shape
+        self.dtype = tensor.dtype
+        self.shown_dtype = tensor.dtype
+        #: Whether the engine has room for its gradient.
+        self.is_trained = False
+        #: Whether something but autocast has used it, so that it should not be narrow.
+        self.needs_fp32 = False
+        self.is_released = False
+        #: What the modules have in its place, in `gathered`.
+        self.stand_in: nn.Parameter | None = None
+        self.weight = Weight(self)
+
+        # The gradient, as `Gradients` keeps it.
+        self.has_gradient = False
+        self.is_in_sums = False
+        #: Averaged already, and to be added to the sums.
+        self.carried: Owned | None = None
+        #: Grows whenever the gradient is dropped.
+        self.round = 0
+
+        self._storage: torch.UntypedStorage | None = None
+        self._views: dict[int | str, torch.Tensor | None] = {}
+        self._resting_address: int | None = None
+        self._kept: torch.Tensor | None = None
         self._version = 0
+        self._is_contributed = False
 
     @property
     def name(self) -> str:
         return self.names[0]
 
-    def drop_values(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._placeholder = placeholder(self.tensor.shape, dtype, device)
+    @property
+    def is_narrow(self) -> bool:
+        return self.shown_dtype != self.dtype
+
+    # Joining and leaving the engine.
+
+    def bind(self, index: int, unit: "Unit", is_trained: bool, shown_dtype: torch.dtype) -> None:
+        """To the engine's present layout. The first call drops the tensor's own values."""
+        self.index, self.unit, self.is_trained = index, unit, is_trained
+        self._views.clear()
+        self._resting_address = self._kept = None
+        native = self.engine.native
+        _, first, size, is_replicated = native.shard(index, "master")
+        sizes = (size,) if is_replicated else tuple(native.shard_sizes(index))
+        self.partition = Partition(sizes, slice(first, first + size))
+        if self._storage is None or shown_dtype != self.shown_dtype:
+            self.shown_dtype = shown_dtype
+            self._replace_storage()
+        vars(self._storage)["memory"] = native  # A view may outlive all else.
+        self.close()
+
+    def _replace_storage(self) -> None:
+        tensor, device, is_first = self.tensor, self.engine.device, self._storage is None
+        self._storage = private.empty_storage(self.shape.numel() * self.shown_dtype.itemsize, device)
+        with without_subclass_hooks():
+            gradient, tensor.grad = tensor.grad, None
+            empty = torch.empty(0, dtype=self.shown_dtype, device=device)
+            empty.set_(self._storage, 0, self.shape)
+            if tensor.is_meta:
+                attributes = dict(vars(tensor))
+                torch.utils.swap_tensors(
+                    tensor, private.as_parameter(self.kind, empty, tensor.requires_grad)
+                )
+                vars(tensor).update(attributes)
+            else:
+                tensor.data = empty
+            vars(tensor)[KEY] = self
+            if gradient is not None:
+                self.add_gradient(gradient)
+            if is_first and tensor.is_floating_point():  # It may be unfrozen later.
+                requires_grad = tensor.requires_grad
+                self._hook = tensor.requires_grad_().register_post_accumulate_grad_hook(
+                    functools.partial(_on_gradient, weakref.ref(self))
+                )
+                tensor.requires_grad_(requires_grad)
+
+    def release(self, values: torch.Tensor) -> None:
+        """Makes it an ordinary parameter again."""
+        self.is_released = True
+        self.tensor.__class__ = self.kind
+        del vars(self.tensor)[KEY]
+        if self.dtype.is_floating_point:
+            self._hook.remove()
         self.tensor.grad = None
-        if self.tensor.is_meta:
-            torch.utils.swap_tensors(
-                self.tensor, nn.Parameter(self._placeholder, self.tensor.requires_grad)
+        self.tensor.data = values
+
+    def leave(self) -> None:
+        """Lets go of an engine that is being replaced."""
+        self.index = -1
+        self._views.clear()
+        if self._storage is not None:
+            private.forbid_access(self._storage, f"'{self.name}' has left the sharded model")
+            vars(self._storage).clear()
+
+    def require_set(self) -> None:
+        if self.index < 0:
+            raise UsageError(f"'{self.name}' has left the sharded model. Clone it before that")
+        if not self.engine.native.is_set(self.index):
+            raise UsageError(
+                f"'{self.name}' was on the meta device, and has no values yet. "
+                "Call opt.load_weights or opt.resume"
             )
-        self.tensor.requires_grad_(self.is_trained)
-        self._gradient_guard = guard_like(
-            self._placeholder,
-            GuardedGradient,
-            f"the gradient of '{self.name}' is sharded, so clip_grad_norm_, "
-            "GradScaler and other optimizers cannot reach it. "
-            "Remove them: pass max_grad_norm and precision to shard(), "
-            "and call opt.backward(loss) and opt.step()",
-        )
-        self.hide()
-        self.guard_gradient()
 
-    def show(self, weight: torch.Tensor) -> None:
-        self.tensor.__class__ = nn.Parameter
-        self.tensor.data = self.weight = weight
-        self._version = version(self.tensor)
+    def has_view(self, slot: str) -> bool:
+        return slot in self._views
 
-    def hide(self) -> None:
-        self.tensor.__class__ = nn.Parameter
-        self.tensor.data = self._placeholder
-        vars(self.tensor)["refusal"] = (
-            f"'{self.name}' has values only while its unit '{self.unit.name}' runs. "
-            "Call the module that has it, "
-            "or use it inside `with opt.gathered():`. opt.master_weight(name) gives a copy"
-        )
-        self.tensor.__class__ = GuardedParameter
-        self.weight = None
+    def shard_view(self, slot: str) -> torch.Tensor | None:
+        """The engine's own memory. None if it is no plain array."""
+        if slot not in self._views:
+            view = self.engine.native.shard(self.index, slot)[0]
+            with plain_tensors():
+                self._views[slot] = None if view is None else from_dlpack(view)
+        return self._views[slot]
 
-    def guard_gradient(self) -> None:
-        if self.is_trained:
-            self._gradient_guard.is_zeroed = False
-            self.tensor.grad = self._gradient_guard
+    # During a lease.
 
-    def was_zeroed(self) -> bool:
-        """Whether a module's or another optimizer's `zero_grad` has come since `guard_gradient`."""
-        return self.tensor.grad is None or bool(self._gradient_guard.is_zeroed)
+    def open(self, lease: _native.Lease) -> None:
+        assert self._storage is not None
+        address = lease.address(self.index, False)
+        if address != self._resting_address:
+            private.point_storage(self._storage, address)
+        if self.engine.stage < 3 and not self.engine.shows_ema:
+            self._resting_address = address  # Every rank has the whole weight, and it never moves.
+        self.tensor.__class__ = parameter_class(self.kind, True, self.is_narrow)
+        self.note_version()
 
-    def view(self, lease: _native.Lease, of_gradient: bool) -> torch.Tensor:
-        address = lease.address(self.index, of_gradient)
-        if address not in self._views:
-            with torch.inference_mode(False):
-                self._views[address] = from_dlpack(lease.tensor(self.index, of_gradient))
-        return self._views[address]
+    def close(self) -> None:
+        assert self._storage is not None
+        self.tensor.__class__ = parameter_class(self.kind, False, self.is_narrow)
+        if self._resting_address is None:
+            private.forbid_access(
+                self._storage,
+                f"shardopt: compiled code or an extension read '{self.name}' while its unit "
+                f"'{self.unit.name}' was not running. Pass it a clone, or choose a larger unit",
+            )
+        elif self.engine.stage == 3 or self.engine.shows_ema:
+            private.point_storage(self._storage, self._resting_address)
 
-    def take_gradient(self, lease: _native.Lease) -> None:
-        """Moves what autograd has just made. A parameter that never gets here is not updated."""
+    def shown(self) -> torch.Tensor:
+        """An ordinary tensor over the lease."""
+        with without_subclass_hooks():
+            return self.tensor.detach()
+
+    def note_version(self) -> None:
+        with without_subclass_hooks():
+            self._version = private.version(self.tensor)
+
+    def was_written_unseen(self) -> bool:
+        return private.version(self.tensor) != self._version
+
+    def keep(self) -> None:
+        """From the end of this lease until `forget_kept`, the storage has a copy of the weight."""
+        if self._resting_address is None:
+            with plain_tensors():
+                self._kept = self.shown().clone()
+            self._resting_address = self._kept.data_ptr()
+
+    def forget_kept(self) -> None:
+        if self._kept is not None:
+            self._resting_address = None
+            self.close()
+            self._kept = None
+
+    # Autograd leaves this rank's gradient in the tensor, from where it moves to a backward lease.
+
+    @property
+    def local_gradient(self) -> torch.Tensor | None:
+        with without_subclass_hooks():
+            return self.tensor.grad
+
+    def drop_local_gradient(self) -> None:
+        with without_subclass_hooks():
+            self.tensor.grad = None
+
+    def add_gradient(self, gradient: torch.Tensor) -> None:
+        with without_subclass_hooks():
+            gradient = gradient.to(self.engine.device, self.shown_dtype)
+            self.tensor.grad = gradient if self.tensor.grad is None else self.tensor.grad + gradient
+
+    def contribute(self, lease: _native.Lease) -> None:
+        """A parameter that never has a gradient here is not updated."""
         gradient, self.tensor.grad = self.tensor.grad, None
         if gradient is None:
             return
+        address = lease.address(self.index, True)
+        if (target := self._views.get(address)) is None:
+            target = self._views[address] = from_dlpack(lease.tensor(self.index, True))
         gradient = gradient.detach().to_dense()
-        target = self.view(lease, True)
-        target.add_(gradient) if self._has_gradient else target.copy_(gradient)
-        self._has_gradient = True
+        target.add_(gradient) if self._is_contributed else target.copy_(gradient)
+        self._is_contributed = self.is_in_sums = True
 
-    def open(self, lease: _native.Lease, takes_gradient: bool) -> None:
-        self.show(self.view(lease, False))
-        if takes_gradient:
-            self.tensor.grad = None
-            self._has_gradient = False
+    def end_contribution(self) -> None:
+        self._is_contributed = False
 
-    def misuse(self) -> str | None:
-        """What has happened to it since `show` that the optimizer cannot follow."""
-        assert self.weight is not None
-        if (
-            version(self.tensor) != self._version
-            or self.tensor.data_ptr() != self.weight.data_ptr()
-        ):
-            return (
-                f"'{self.name}' was written while its unit ran. Change it between steps, "
-                "inside `with opt.gathered():`"
-            )
-        if self.tensor.requires_grad and not self.is_trained:
-            return (
-                f"'{self.name}' requires a gradient, "
-                "but was frozen or in no param group when the model was sharded"
-            )
-        return None
+
+def _on_gradient(reference: "weakref.ref[Param]", tensor: torch.Tensor) -> None:
+    if (param := reference()) is None:
+        return
+    param.passes.note_gradient()
+    lease = param.unit.backward_lease
+    with without_subclass_hooks():
+        # A hook of the user's runs after this one, and must still find the gradient.
+        if lease is not None and param.is_trained and private.post_accumulate_hooks(tensor) == 1:
+            param.contribute(lease)
 
 
 class Unit:
-    def __init__(self, index: int, name: str) -> None:
+    """Closed, open, or open with a backward lease. Each `acquire` needs a `release`."""
+
+    def __init__(self, engine: Engine, index: int, name: str) -> None:
         self.index = index
         self.name = name
         self.params: list[Param] = []
-        #: Those around it, and itself.
-        self.chain: set[Unit] = set()
-        self.lease: _native.Lease | None = None
-        self.takes_gradients = False
-        self.is_trained = False
+        self.backward_lease: _native.Lease | None = None
+        self._engine = engine
+        self._lease: _native.Lease | None = None
+        self._holders = 0
 
-    def open(self, engine: _native.Optimizer, backward: bool = False, ema: bool = False) -> None:
-        self.takes_gradients = backward and self.is_trained
-        self.lease = engine.open(self.index, self.takes_gradients, ema)
-        for param in self.params:
-            param.open(self.lease, self.takes_gradients)
+    @property
+    def is_open(self) -> bool:
+        return self._holders > 0
 
-    def close(self, abandoned: bool = False) -> None:
+    @property
+    def takes_gradients(self) -> bool:
+        with without_subclass_hooks():
+            return any(param.is_trained and param.tensor.requires_grad for param in self.params)
+
+    def acquire(self, backward: bool = False) -> None:
+        if backward:
+            self.backward_lease = self._engine.open(self.index, backward=True)
+        elif self._lease is None:
+            self._lease = self._engine.open(self.index)
+        if self._holders == 0:
+            lease = self.backward_lease or self._lease
+            assert lease is not None
+            for param in self._present():
+                param.open(lease)
+        self._holders += 1
+
+    def release(self, backward: bool = False, abandoned: bool = False) -> None:
         """The gradients of a lease that is abandoned do not count, and the step refuses to run."""
-        lease, self.lease = self.lease, None
-        assert lease is not None
-        misuse = None
-        for param in self.params:
-            if param.weight is not None:
-                misuse = misuse or param.misuse()
-            if self.takes_gradients:
-                param.guard_gradient()
-            param.hide()
-        self.takes_gradients = False
-        lease.close(abandoned)
-        if misuse and not abandoned:
-            raise _native.UsageError(misuse)
+        self._holders -= 1
+        ending, written = [], []
+        with without_subclass_hooks():
+            if backward:
+                ending.append(self._take_gradients())
+            if self._holders == 0:
+                written = [param for param in self._present() if param.was_written_unseen()]
+                for param in self._present():
+                    param.close()
+                ending += [self._lease] if self._lease else []
+                self._lease = None
+        for lease in ending:
+            self._engine.close(lease, abandoned)
+        if written and not abandoned:
+            raise UsageError(
+                f"an extension wrote to '{written[0].name}' while its unit ran, which cannot be "
+                "kept. Let it write to a clone, and copy that back"
+            )
 
-    @contextlib.contextmanager
-    def opened(self, engine: _native.Optimizer, ema: bool = False) -> Iterator[None]:
-        if self.lease is not None:
-            yield
-            return
-        self.open(engine, ema=ema)
-        try:
-            yield
-        finally:
-            self.close()
+    def _take_gradients(self) -> _native.Lease:
+        lease, self.backward_lease = self.backward_lease, None
+        assert lease is not None
+        for param in self._present():
+            if param.is_trained:
+                param.contribute(lease)
+                param.end_contribution()
+        return lease
+
+    def _present(self) -> list[Param]:
+        return [param for param in self.params if not param.is_released]

@@ -1,382 +1,351 @@
-"""Opens each unit's lease while its modules run, and again for its part of the backward pass.
+"""Opens each unit while its module runs, and again for its part of the backward pass.
 
-Forward is simple: module hooks open and close. For backward, autograd gets a note in place of each
-weight that it would save, since the weight may then be in another buffer. Reading any saved tensor,
-or the arrival of a gradient, tells which visit to a unit the pass has come to.
-
-From stage 2 on all ranks must open the same leases, even if their losses use different branches.
-Autograd runs its nodes from the newest to the oldest, so the visits of a forward pass are gone
-through in reverse, and one that this rank's loss skips is opened all the same.
+Forward is simple: hooks on the units open and close them. A `Tape` notes which were open when.
+Autograd runs its nodes from the newest to the oldest, so the backward pass plays the tape in
+reverse. It learns how far it has got from hooks on the nodes that made a unit's outputs, and on
+those that used a weight. A stretch that this rank's loss skips is played all the same, since from
+stage 2 on all ranks must open the same leases.
 """
 
 import contextlib
-import traceback
+import dataclasses
+import functools
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from shardopt import _native
+from shardopt import _torch_private as private
+from shardopt._engine import Engine
+from shardopt._gradients import Gradients
+from shardopt._native import UsageError
 from shardopt._params import Param, Unit
-from shardopt._torch_private import (
-    SavedTensorHooks,
-    after_backward,
-    is_in_backward,
-    saved_tensor_hooks,
-    version,
-)
+from shardopt._torch_private import backward_task, tree_map_only, without_subclass_hooks
+
+
+@dataclass(eq=False)
+class Entry:
+    """A module with hooks: a unit, or one around units, which users may call directly."""
+
+    module: nn.Module
+    units: list[Unit]
+    is_root: bool
+    #: Its lists of layers, in which ranks may drop different ones.
+    layers: list[list["Entry"]] = field(default_factory=list)
+    #: Its own place in such a list.
+    position: int = 0
 
 
 @dataclass(eq=False)
 class Visit:
     unit: Unit
-    #: Those of one outermost call, in the order that they ended.
-    trip: list["Visit"] = field(default_factory=list)
-    position: int = 0
-    has_saved: bool = False
+    needs_backward: bool = False
+    takes_gradients: bool = False
 
 
-@dataclass
-class _Saved:
-    """What autograd holds in place of a tensor."""
-
-    visit: Visit
-    content: Any
-    unpack: Any = None
-    version: int = 0
-
-
-@dataclass
-class _WeightView:
-    param: Param
-    dtype: torch.dtype
-    geometry: tuple[int, torch.Size, tuple[int, ...]]
-    round: int
+#: The visits that were under way in each stretch of one outermost call.
+Tape = list[tuple[Visit, ...]]
 
 
 @dataclass
 class _Call:
     """A module that is running."""
 
-    module: nn.Module
-    exits: contextlib.ExitStack | None = None
+    entry: Entry
+    first_node: int = field(default_factory=private.next_node_number)
+    visits: list[Visit] = field(default_factory=list)
+    autocast: contextlib.ExitStack | None = None
+    #: For each list of layers, how many have been run or skipped.
+    passed: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass
+class _Backward:
+    """One of autograd's passes. A reentrant checkpoint runs one inside another."""
+
+    accumulates: bool
+    #: Each with whether its lease takes gradients.
+    held: dict[Unit, bool] = field(default_factory=dict)
+    #: By the tape's id, the tape and the stretch that has been reached.
+    reached: dict[int, tuple[Tape, int]] = field(default_factory=dict)
+    current: Tape | None = None
+
+
+class Owner(Protocol):
+    def before_forward(self, entry: Entry) -> None: ...
+    def after_backward(self) -> None: ...
+    def make_trainable(self, param: Param) -> None: ...
 
 
 class Passes:
-    def __init__(
-        self,
-        engine: _native.Optimizer,
-        units: list[Unit],
-        dtype: torch.dtype,
-        device: torch.device,
-        regathers: bool,
-    ) -> None:
-        self._engine = engine
-        self._units = units
-        self._dtype = dtype
-        self._regathers = regathers
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self.needs: dict[nn.Module, list[Unit]] = {}
-        self.shows_ema = False
-        #: Whether a backward pass has run since the last step.
-        self.has_gradients = False
-        #: Whether one of those was not `Optimizer.backward`'s, and so had no loss scale.
-        self.is_unscaled = False
-        #: Why no module may run, if none may.
-        self.obstacle: str | None = None
+    gradients: Gradients
 
+    def __init__(self, owner: Owner, engine: Engine, autocast: torch.dtype | None) -> None:
+        self.engine = engine
+        self.make_trainable = owner.make_trainable
+        #: Whether the modules have whole weights, and need no lease.
+        self.is_gathered = False
+        #: Whether inner modules that are called directly should give fp32, as their callers expect.
+        self.widens_outputs = False
+        self._owner = owner
+        self._autocast = autocast
         self._calls: list[_Call] = []
-        self._running: list[Visit] = []
-        self._weights: dict[int, Param] = {}
-        self._trips: list[list[Visit]] = []
-        self._last_visits: dict[Unit, Visit] = {}
-        self._round = 0
+        self._tape: Tape = []
+        self._first_node = 0
+        #: Those since the last backward pass, for a rank that has no loss.
+        self._tapes: list[Tape] = []
+        self._passes: dict[int, _Backward] = {}
+        #: What the running `backward` has multiplied its loss by.
+        self._loss_scale: float | None = None
+        self._is_accumulating = False
 
-        self._is_backward = False
-        self._is_called = False
-        self._held: list[Unit] = []
-        self._trip: list[Visit] = []
-        self._position = 0
-        self._replayed: set[int] = set()
+    @property
+    def is_running(self) -> bool:
+        return bool(self._calls)
+
+    @property
+    def is_training(self) -> bool:
+        return any(call.entry.module.training for call in self._calls)
 
     # Forward.
 
-    def before_module(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        call = _Call(module)
+    def enter(self, entry: Entry) -> None:
+        call = _Call(entry)
+        is_outermost = not self._calls
+        if is_outermost:
+            self._tape = []
+        if is_outermost and backward_task() == -1:
+            self._end_backward(abandoned=True)
+            self._owner.before_forward(entry)
+        if not is_outermost:
+            self._skip_layers_before(entry)
         self._calls.append(call)
-        running = [visit.unit for visit in self._running]
-        wanted = [unit for unit in self.needs[module] if unit not in running]
-        if not wanted:
-            return None
-        call.exits = contextlib.ExitStack()
-        if is_in_backward():  # A checkpoint is recomputing.
-            for unit in wanted:
-                self._hold(unit)
-                call.exits.enter_context(self._visiting(Visit(unit)))
-        else:
-            if not running:
-                self._prepare_forward()
-            for unit in wanted:
-                call.exits.enter_context(self._leased(unit))
-        if running or self._dtype == torch.float32:
-            return None
-        return self._cast(args), self._cast(kwargs)
+        if is_outermost and self._autocast is not None:
+            device = self.engine.device.type
+            if entry.is_root or not torch.is_autocast_enabled(device):
+                call.autocast = contextlib.ExitStack()
+                call.autocast.enter_context(torch.autocast(device, self._autocast))
+        running = [visit.unit for visit in self._visits()]
+        for unit in entry.units:
+            if unit not in running and not self.is_gathered:
+                unit.acquire()
+                call.visits.append(Visit(unit))
+        if call.visits or is_outermost:
+            self._begin_stretch()
 
-    def after_module(self, module: nn.Module, _: Any, output: Any) -> None:
-        if not self._calls or self._calls[-1].module is not module:  # An earlier hook has raised.
+    def leave(self, entry: Entry, output: Any) -> Any:
+        if not self._calls or self._calls[-1].entry is not entry:  # An earlier hook has raised.
+            return None
+        call = self._calls[-1]
+        try:
+            if output is not None:
+                for index, layers in enumerate(entry.layers):
+                    if index in call.passed or len(entry.layers) == 1:
+                        self._skip_layers(call, index, len(layers))
+            if torch.is_grad_enabled():
+                self._watch_outputs(call, output)
+        finally:
+            self._pop()
+        if call.autocast is None or entry.is_root or not self.widens_outputs:
+            return None
+        if backward_task() != -1:
+            return None
+        return tree_map_only(
+            torch.Tensor, lambda each: each.float() if each.dtype == self._autocast else each, output
+        )
+
+    def _pop(self) -> None:
+        call = self._calls.pop()
+        with call.autocast or contextlib.ExitStack() as ending:
+            for visit in call.visits:
+                ending.callback(visit.unit.release)
+        if call.visits:
+            self._begin_stretch()
+        if not self._calls and torch.is_grad_enabled() and backward_task() == -1:
+            self._tapes = [*self._tapes[-1000:], self._tape]
+
+    def _begin_stretch(self) -> None:
+        self._tape.append(self._visits())
+        self._first_node = private.next_node_number()
+
+    def _visits(self) -> tuple[Visit, ...]:
+        return tuple(visit for call in self._calls for visit in call.visits)
+
+    def _watch_outputs(self, call: _Call, output: Any) -> None:
+        for visit in call.visits:
+            visit.takes_gradients = visit.unit.takes_gradients
+            visit.needs_backward |= visit.takes_gradients
+        with without_subclass_hooks():
+            for tensor in _tensors_in(output, set()):
+                self.watch(tensor, call)
+
+    def watch(self, tensor: torch.Tensor, output_of: _Call | None = None) -> None:
+        """The backward pass must be in the present stretch when it comes to this tensor."""
+        if not self._calls or not torch.is_grad_enabled():
             return
-        if (exits := self._calls.pop().exits) is not None:
-            with exits:
-                if self._regathers:
-                    self._copy_views_of_weights(output)
+        for each in private.with_unwrapped(tensor):
+            # A view loses its own node if it is written to.
+            for node in {each.grad_fn, getattr(private.base_of(each), "grad_fn", None)} - {None}:
+                first = output_of.first_node if output_of else self._first_node
+                if private.node_number(node) < first:  # The tensor only passed through.
+                    continue
+                for visit in output_of.visits if output_of else self._visits():
+                    visit.needs_backward = True
+                node.register_prehook(  # type: ignore[union-attr]
+                    functools.partial(_reach, weakref.ref(self), self._tape, len(self._tape) - 1)
+                )
 
-    def _prepare_forward(self) -> None:
-        if self.obstacle:
-            raise _native.UsageError(self.obstacle)
-        if (
-            self._stream is not None
-            and torch.cuda.current_stream(self._stream.device) != self._stream
-        ):
-            raise _native.UsageError(
-                "the model must run on the CUDA stream that was current when it was sharded"
-            )
-        self._end_backward(abandoned=True)
+    # Layer drop. A rank that skips a layer opens it all the same, for the ranks that do not.
 
-    @contextlib.contextmanager
-    def _leased(self, unit: Unit) -> Iterator[None]:
-        visit = Visit(unit, self._running[0].trip if self._running else [])
-        unit.open(self._engine, ema=self.shows_ema)
-        try:
-            with self._visiting(visit):
-                yield
-        finally:
-            unit.close()
-        if torch.is_grad_enabled() and (unit.is_trained or visit.has_saved):
-            if not visit.trip:
-                self._trips = [*self._trips[-1000:], visit.trip]
-            visit.position = len(visit.trip)
-            visit.trip.append(visit)
-            self._last_visits[unit] = visit
+    def _skip_layers_before(self, entry: Entry) -> None:
+        call = self._calls[-1]
+        for index, layers in enumerate(call.entry.layers):
+            position = entry.position
+            if entry in layers[position : position + 1]:
+                if position < call.passed.get(index, 0):  # They do not run in their order.
+                    layers.clear()
+                self._skip_layers(call, index, position)
+                call.passed[index] = position + 1
 
-    @contextlib.contextmanager
-    def _visiting(self, visit: Visit) -> Iterator[None]:
-        weights = {
-            param.weight.data_ptr(): param
-            for param in visit.unit.params
-            if param.weight is not None
-        }
-        outer = saved_tensor_hooks()
-        if outer is not None and outer[1] == self._unpack:
-            outer = outer[0].outer  # type: ignore[attr-defined]
-
-        def pack(tensor: torch.Tensor) -> _Saved:
-            return self._pack(tensor, visit, outer)
-
-        pack.outer = outer  # type: ignore[attr-defined]
-        self._running.append(visit)
-        self._weights.update(weights)
-        try:
-            with torch.autograd.graph.saved_tensors_hooks(pack, self._unpack):
-                yield
-        finally:
-            self._running.pop()
-            for address in weights:
-                del self._weights[address]
-
-    def _weight_under(self, tensor: torch.Tensor) -> Param | None:
-        if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout is not torch.strided:
-            return None
-        return self._weights.get(
-            tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
-        )
-
-    def _pack(self, tensor: torch.Tensor, visit: Visit, outer: SavedTensorHooks | None) -> _Saved:
-        visit.has_saved = True
-        # A checkpoint counts the tensors, so it gets the weights too.
-        packed = outer[0](tensor) if outer else None
-        if (param := self._weight_under(tensor)) is not None:
-            geometry = (int(tensor.storage_offset()), tensor.shape, tensor.stride())
-            return _Saved(visit, _WeightView(param, tensor.dtype, geometry, self._round))
-        if outer:
-            return _Saved(visit, packed, outer[1])
-        return _Saved(visit, tensor.detach(), version=version(tensor))
-
-    def _cast(self, value: Any) -> Any:
-        """Vectors are left alone, since they are mostly timesteps, which 16 bits would ruin."""
-        if isinstance(value, torch.Tensor):
-            return value.to(self._dtype) if value.is_floating_point() and value.dim() > 1 else value
-        if type(value) in (list, tuple):
-            return type(value)(map(self._cast, value))
-        return (
-            {key: self._cast(each) for key, each in value.items()} if type(value) is dict else value
-        )
-
-    def _copy_views_of_weights(self, output: Any) -> None:
-        """Their buffer is about to go to another unit."""
-        if isinstance(output, torch.Tensor):
-            if type(output) is torch.Tensor and self._weight_under(output) is not None:
-                output.data = output.data.clone()
-        elif isinstance(output, list | tuple | dict):
-            for each in output.values() if isinstance(output, dict) else output:
-                self._copy_views_of_weights(each)
+    def _skip_layers(self, call: _Call, index: int, end: int) -> None:
+        if self.engine.stage < 2 or self.is_gathered or not call.entry.module.training:
+            return
+        for layer in call.entry.layers[index][call.passed.get(index, 0) : end]:
+            call.passed[index] = layer.position
+            follows_graph = any(visit.needs_backward for stretch in self._tape for visit in stretch)
+            self.enter(layer)
+            for visit in self._calls[-1].visits:
+                visit.needs_backward = follows_graph and torch.is_grad_enabled()
+            self.leave(layer, ())
 
     # Backward.
 
-    def _unpack(self, saved: _Saved) -> Any:
-        content = saved.content
-        if isinstance(content, _WeightView) and (
-            content.round != self._round or not is_in_backward()
-        ):
-            raise _native.UsageError(
-                f"'{content.param.name}' has changed since the forward pass that this "
-                "backward pass is of"
-            )
-        if is_in_backward():
-            self._reach(saved.visit)
-        if isinstance(content, _WeightView):
-            if content.param.weight is None:
-                self._hold(content.param.unit)
-            weight = content.param.weight
-            assert weight is not None
-            return torch.empty(0, dtype=content.dtype, device=weight.device).set_(
-                weight.untyped_storage(), *content.geometry
-            )
-        if saved.unpack is not None:
-            return saved.unpack(content)
-        if version(content) != saved.version:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                "inplace operation: "
-                f"a tensor of shape {list(content.shape)} in the unit '{saved.visit.unit.name}'"
-            )
-        return content
+    def _running_pass(self) -> _Backward:
+        task = backward_task()
+        if task not in self._passes:
+            accumulates = private.is_full_backward()
+            if accumulates:
+                self._begin_accumulating()
+            self._passes[task] = _Backward(accumulates)
+            private.after_backward(functools.partial(self._finish_pass, task))
+        return self._passes[task]
 
-    def before_gradient(self, param: Param) -> None:
-        self._start_backward()
-        self.is_unscaled |= not self._is_called
-        if param.unit.takes_gradients:
+    def _begin_accumulating(self) -> None:
+        if not self._is_accumulating:
+            self.gradients.begin_pass(self._loss_scale or 1)
+            self._is_accumulating = True
+
+    def note_gradient(self) -> None:
+        """One has arrived at a parameter."""
+        self._running_pass()
+        self._begin_accumulating()
+
+    def reach(self, tape: Tape, stretch: int, state: _Backward | None = None) -> None:
+        state = state or self._running_pass()
+        if id(tape) not in state.reached:
+            self._play_to_start(state)
+            state.current, state.reached[id(tape)] = tape, (tape, len(tape))
+        reached = state.reached[id(tape)][1]
+        for each in range(reached - 1, stretch - 1, -1) if state.accumulates else [stretch]:
+            self._hold(state, tape[each])
+        if stretch >= reached:
+            self._hold(state, tape[stretch], only=False)
+        state.reached[id(tape)] = tape, min(stretch, reached)
+
+    def _play_to_start(self, state: _Backward) -> None:
+        if state.current is not None and state.accumulates and state.reached[id(state.current)][1]:
+            self.reach(state.current, 0, state)
+
+    def _hold(self, state: _Backward, visits: tuple[Visit, ...], only: bool = True) -> None:
+        """Opens the units of these visits, in place of the others."""
+        wanted = {visit.unit: visit.takes_gradients for visit in visits if visit.needs_backward}
+        if not only and all(unit.is_open for unit in wanted):
             return
-        ahead = [visit for visit in self._trip[: self._position] if visit.unit is param.unit]
-        last = self._last_visits.get(param.unit)
-        if ahead:
-            self._reach(ahead[-1])
-        elif last is not None and id(last.trip) not in self._replayed:
-            self._reach(last)
-        self._hold(param.unit)
+        for unit in [each for each in reversed(state.held) if each not in wanted]:
+            unit.release(state.held.pop(unit))
+        for unit, takes_gradients in wanted.items():
+            if unit not in state.held and unit.index >= 0:
+                backward = state.accumulates and takes_gradients and unit.backward_lease is None
+                unit.acquire(backward)
+                state.held[unit] = backward
+                # With create_graph, new nodes use the weights, and no tape says when they will run.
+                if torch.is_grad_enabled() and backward_task() != -1:
+                    for param in unit.params:
+                        param.keep()
 
-    def _start_backward(self, is_called: bool = False) -> None:
-        if self._is_backward:
-            return
-        if any(unit.lease is not None for unit in self._units):
-            raise _native.UsageError(
-                "a backward pass cannot run inside the forward pass of a sharded model"
-            )
-        self.follow_zero_grad()
-        self.is_unscaled = self.is_unscaled and self.has_gradients
-        self._is_backward = self.has_gradients = True
-        self._is_called = is_called
-        if not is_called:
-            after_backward(self._end_backward)
-
-    def _reach(self, visit: Visit) -> None:
-        self._start_backward()
-        if visit.trip:
-            if visit.trip is not self._trip and id(visit.trip) not in self._replayed:
-                self._replay_to(0)
-                self._trip, self._position = visit.trip, len(visit.trip)
-                self._replayed.add(id(visit.trip))
-            if visit.trip is self._trip:
-                self._replay_to(visit.position)
-        self._hold(visit.unit)
-
-    def _replay_to(self, position: int) -> None:
-        while self._position > position:
-            self._position -= 1
-            self._hold(self._trip[self._position].unit)
-
-    def _hold(self, unit: Unit) -> None:
-        """Opens it for backward, in place of those that are neither around it nor running."""
-        self._start_backward()
-        if unit.lease is not None:
-            return
-        kept = unit.chain | {visit.unit for visit in self._running}
-        for other in [each for each in reversed(self._held) if each not in kept]:
-            self._held.remove(other)
-            other.close()
-        unit.open(self._engine, backward=True)
-        self._held.append(unit)
+    def _finish_pass(self, task: int) -> None:
+        state = self._passes[task]
+        with torch.no_grad():
+            self._play_to_start(state)
+            self._hold(state, ())
+        del self._passes[task]
+        if not self._passes and self._loss_scale is None:
+            self._end_backward()
 
     def _end_backward(self, abandoned: bool = False) -> None:
-        if not self._is_backward:
-            return
-        if not abandoned:
-            self._replay_to(0)
-        while self._held:
-            self._held.pop().close(abandoned)
-        self._is_backward = False
-        self._trip, self._position, self._trips = [], 0, []
-        self._replayed.clear()
+        while self._passes:
+            state = self._passes.popitem()[1]
+            while state.held:
+                unit, backward = state.held.popitem()
+                unit.release(backward, abandoned=True)
+        was_accumulating, self._is_accumulating = self._is_accumulating, False
+        if was_accumulating and abandoned:
+            for param in self.gradients.params:
+                param.has_gradient |= param.is_in_sums
+        elif was_accumulating:
+            self._tapes = []
+            with private.plain_tensors():
+                self._owner.after_backward()
 
-    def backward(self, loss: torch.Tensor | None, **options: Any) -> None:
+    def backward(self, loss: torch.Tensor | None, loss_scale: float, **options: Any) -> None:
         """With no loss, it goes back through the forward passes since the last backward one."""
-        self.settle("backward")
+        self._loss_scale = loss_scale
         try:
-            self._start_backward(is_called=True)
+            self._begin_accumulating()
             if loss is not None:
-                loss.backward(**options)
-            for trip in reversed(self._trips if loss is None else []):
-                self._reach(trip[-1])
+                (loss if loss_scale == 1 else loss.float() * loss_scale).backward(**options)
+            else:
+                state = self._passes[-1] = _Backward(accumulates=True)
+                for tape in reversed(self._tapes):
+                    self.reach(tape, 0, state)
+                self._finish_pass(-1)
             self._end_backward()
         finally:
+            self._loss_scale = None
             self._end_backward(abandoned=True)
 
     # Between the passes.
 
     def settle(self, call: str) -> None:
-        """Ends what an exception has left open."""
-        if is_in_backward() or (self._running and self._is_running()):
-            raise _native.UsageError(f"{call} cannot be called while the model is running")
-        while self._calls:  # PyTorch calls no hook after Ctrl-C.
-            self.after_module(self._calls[-1].module, None, None)
+        """Ends what an exception has left open. PyTorch calls no hook after Ctrl-C."""
+        if backward_task() != -1:
+            raise UsageError(f"{call} cannot be called during a backward pass")
+        while self._calls:
+            self._pop()
         self._end_backward(abandoned=True)
 
-    def _is_running(self) -> bool:
-        module = self._calls[0].module
-        return any(
-            frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is module
-            for frame, _ in traceback.walk_stack(None)
-        )
+    def forget_tapes(self) -> None:
+        self._tapes = []
 
-    def follow_zero_grad(self) -> None:
-        """Drops the gradients so far if `model.zero_grad()` has been called, as PyTorch would."""
-        if not self.has_gradients:
-            self.guard_gradients()
-            return
-        trained = [param for unit in self._units for param in unit.params if param.is_trained]
-        kept = [param for param in trained if not param.was_zeroed()]
-        if trained and not kept:
-            self.discard_gradients()
-        elif len(kept) < len(trained):
-            raise _native.UsageError(
-                f"zero_grad has dropped some gradients, but not that of '{kept[0].name}'. "
-                "One optimizer can only drop all of them"
-            )
 
-    def guard_gradients(self) -> None:
-        for unit in self._units:
-            for param in unit.params:
-                if param.is_trained and param.was_zeroed():
-                    param.guard_gradient()
+def _reach(passes: "weakref.ref[Passes]", tape: Tape, stretch: int, _: Any) -> None:
+    if (alive := passes()) is not None:
+        alive.reach(tape, stretch)
 
-    def discard_gradients(self) -> None:
-        self._engine.discard_gradients()
-        self.has_gradients = False
-        self.guard_gradients()
 
-    def note_new_weights(self) -> None:
-        self._round += 1
-        self._trips = []
-        self._last_visits.clear()
-        torch.clear_autocast_cache()
+def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif id(value) not in seen and not isinstance(value, nn.Module | type):
+        seen.add(id(value))
+        if isinstance(value, dict | list | tuple):
+            members = value.values() if isinstance(value, dict) else value
+        elif dataclasses.is_dataclass(value):
+            members = [getattr(value, each.name, None) for each in dataclasses.fields(value)]
+        else:
+            members = [each for each in getattr(value, "__dict__", {}).values() if torch.is_tensor(each)]
+        for each in members:
+            yield from _tensors_in(each, seen)

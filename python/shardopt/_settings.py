@@ -9,11 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from shardopt import _groups, _native
 from shardopt._native import UsageError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
+AUTOCAST = {
+    "fp32": None,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "bf16-lean": torch.bfloat16,
+}
 _USUAL: dict[str, Any] = {
     "stage": 2,
     "precision": "fp32",
@@ -33,6 +41,10 @@ class Settings:
     muon: _groups.Group = field(default_factory=dict)
     options: _native.Options = field(default_factory=_native.Options)
     config: _native.Config | None = None
+
+    @property
+    def autocast(self) -> torch.dtype | None:
+        return AUTOCAST[self.precision]
 
     def written(self, name: str) -> tuple[Any, str] | None:
         """The value and the place of a setting that the config file spells out."""

@@ -8,11 +8,12 @@ import torch.distributed as dist
 from torch import nn
 
 from shardopt import _groups, _launch, _native, _settings, _units
-from shardopt._guards import Guard
-from shardopt._model import DTYPES, ShardedModel
+from shardopt._model import ShardedModel
 from shardopt._native import UsageError
 from shardopt._optimizer import Optimizer
-from shardopt._settings import ConfigSource, Settings
+from shardopt._parameter import param_of
+from shardopt._settings import AUTOCAST, ConfigSource, Settings
+from shardopt._torch_private import uncompiled
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 
@@ -24,6 +25,7 @@ def shard(
     precision: str | None = None,
     offload: str | None = None,
     shard_size: int | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
     params: Iterable[Any] | None = None,
     rule: str | None = None,
     lr: float | None = None,
@@ -50,12 +52,15 @@ def shard(
         model: A module, or a list or dictionary of them. Frozen ones are sharded too. In names, the
             list's indices or the dictionary's keys come first, as in "unet.conv_in.weight".
         stage: ZeRO's, from 0 to 3. The default is 2.
-        precision: "fp32", which is the default, "bf16", "fp16", or "bf16-lean" for less state.
+        precision: "fp32", which is the default, or autocast to "bf16" or "fp16". "bf16-lean" is
+            "bf16" with less state.
         offload: "none", "cpu" for the optimizer's state, or "cpu-all" for stage 3's weights too.
         shard_size: Shards weights and gradients within each run of this many ranks, such as a
             machine's, and replicates them across the runs. The default is all ranks.
+        optimizer: Any of PyTorch's kind, over the model's parameters. It takes the place of the
+            next eight arguments, and its own calls then do what those of the result do.
         params: Parameters or param groups, as PyTorch's optimizers take them. A group may have its
-            own "rule". The default is all that require a gradient, and the others are frozen.
+            own "rule". The default is all that require a gradient.
         rule: "adamw" (the default), "adam", "adam8bit", "sgd", "lion" or "muon". Muon leaves
             vectors, embeddings and heads to AdamW.
         lr: With the next five, the defaults of the param groups, as in PyTorch's optimizers.
@@ -88,16 +93,21 @@ def shard(
         "accumulation_steps": accumulation_steps,
     }
     with _launch.together(host, "shard"):
-        settings = _settings.decide(given, config, {}, host.size)
+        settings = _settings.decide(given, config, fallbacks_of(optimizer), host.size)
         groups = None if params is None else [dict(each) for each in _groups.as_groups(params)]
+        numbers = {"params": params, "rule": rule, "lr": lr, "betas": betas, "eps": eps}
+        numbers |= {"weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
+        for name, value in numbers.items():
+            if optimizer is not None and value is not None:
+                raise UsageError(f"{name} would have no effect, since the optimizer has its own")
     return build(
-        model, groups, settings, host, ema=ema, loss_scale=loss_scale, units=units, device=device
+        model, groups if optimizer is None else optimizer, settings, host, ema=ema, loss_scale=loss_scale, units=units, device=device
     )
 
 
 def build(
     model: Models,
-    groups: list[_groups.Group] | None,
+    given: list[_groups.Group] | torch.optim.Optimizer | None,
     settings: Settings,
     host: _native.Ranks,
     *,
@@ -107,85 +117,92 @@ def build(
     device: torch.device | str | None = None,
 ) -> Optimizer:
     with _launch.together(host, "shard"):
-        if settings.precision not in DTYPES:
+        if settings.precision not in AUTOCAST:
             raise UsageError(
-                f"the precision is {settings.precision!r}, but must be one of {', '.join(DTYPES)}"
+                f"the precision is {settings.precision!r}, but must be one of {', '.join(AUTOCAST)}"
             )
         roots = _roots_of(model)
-        division = _units.divide(roots, units)
-        names = {tensor: spec.names for tensor, spec in division.params.items()}
-        if groups is None:
-            groups = [{"params": [tensor for tensor in names if tensor.requires_grad]}]
-        groups = _groups.complete(
-            groups,
-            settings.rule,
-            settings.numbers,
-            settings.muon,
-            lambda tensor: _is_for_muon(names.get(tensor, []), tensor, settings),
-        )
-        group_of = _assign(groups, roots, division)
-        if host.rank == 0:
-            _require_usable_weights(division, group_of, DTYPES[settings.precision])
+        chosen = None if units is None else _units.choose(roots, units)
+        names = {each: spec.names for each, spec in _units.divide(roots, chosen).params.items()}
+        if isinstance(given, torch.optim.Optimizer):
+            holder, rules = given, _groups.rules_of(given)
+            _require_agreement(given, rules, settings)
+        else:
+            holder, rules = _holder_of(given, names, settings), None
+        _require_members(holder.param_groups, roots, names)
 
         options = settings.options
-        options.adam.decoupled = _groups.is_decoupled(groups)
         options.threads = torch.get_num_threads()
-        # The units that are open around each other, and one for the transfers that run ahead.
-        options.max_open_leases = max(3, 1 + max(len(unit.chain) for unit in division.units))
         _settings.fill(options.ema, "ema", ema if isinstance(ema, Mapping) else {"decay": ema or 0})
         _settings.fill(options.loss_scale, "loss_scale", loss_scale or {})
-        for group in groups:
-            _groups.numbers_of(group)
-        native_groups = {
-            index: _groups.to_native(groups[index]) for index in set(group_of.values())
-        }
         place = _launch.default_device(list(names)) if device is None else torch.device(device)
         if place.type == "cuda":
             place = (
                 torch.device("cuda", torch.cuda.current_device()) if place.index is None else place
             )
             torch.cuda.set_device(place)
-        unit_index = {unit: index for index, unit in enumerate(division.units)}
-        specs = [
-            (
-                unit_index[spec.chain[-1]],
-                spec.names,
-                tensor.shape,
-                group_of.get(tensor),
-                *_blocks_of(tensor, groups, group_of),
-            )
-            for tensor, spec in division.params.items()
-        ]
+        elif place.type == "cpu":
+            place = torch.device("cpu")  # accelerate's has an index, which tensors do not.
 
+    for group, rule in zip(holder.param_groups, rules or [], strict=False):
+        group["rule"] = rule
     ranks = _launch.ranks_on(place, host)
-    unit_names = [unit.name for unit in division.units]
-    engine = _native.Optimizer.make(
-        ranks,
-        unit_names,
-        specs,
-        native_groups,
-        options,
-        settings.stage,
-        settings.precision,
-        settings.offload,
+    sharded = ShardedModel(roots, chosen, lambda: holder.param_groups, settings, ranks, place)
+    optimizer = Optimizer(sharded, holder)
+    if holder is given:
+        optimizer._stand_in_for_holder()
+    return optimizer
+
+
+def fallbacks_of(optimizer: Any) -> dict[str, Any]:
+    """For a config's "auto"."""
+    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(f"optimizer is a {type(optimizer).__name__}, and no torch.optim.Optimizer")
+    numbers = {} if optimizer is None else optimizer.defaults
+    betas = numbers.get("betas")
+    plain = {key: numbers.get(key) for key in ("lr", "eps", "weight_decay")}
+    usable = {key: each for key, each in plain.items() if isinstance(each, int | float)}
+    return usable | ({"betas": betas} if betas is not None and len(betas) == 2 else {})
+
+
+def _require_agreement(
+    optimizer: torch.optim.Optimizer, rules: list[str] | None, settings: Settings
+) -> None:
+    decay = max(group.get("weight_decay", 0) for group in optimizer.param_groups)
+    own = dict(optimizer.defaults, weight_decay=decay)
+    own |= dict(zip(("beta1", "beta2"), own.get("betas") or (), strict=False))
+    own["rule"] = rules[0] if rules else type(optimizer).__name__.lower()
+    for name in ("rule", "lr", "beta1", "beta2", "eps", "weight_decay", "momentum"):
+        written = settings.written(name)
+        if written and str(written[0]).lower() != str(own.get(name)) and written[0] != own.get(name):
+            raise UsageError(
+                f"{written[1]} is {written[0]}, but the script's optimizer has {own.get(name)}. "
+                'Make them agree, or write "auto"'
+            )
+
+
+def _holder_of(
+    groups: list[_groups.Group] | None, names: dict[nn.Parameter, list[str]], settings: Settings
+) -> torch.optim.Optimizer:
+    if groups is None:
+        groups = [{"params": [tensor for tensor in names if tensor.requires_grad]}]
+    groups = _groups.complete(
+        groups,
+        settings.rule,
+        settings.numbers,
+        settings.muon,
+        lambda tensor: _is_for_muon(names.get(tensor, []), tensor, settings),
+    ) or [{"params": [], "rule": "adamw"} | _groups.DEFAULTS["adamw"]]
+    _groups.is_decoupled(groups)
+    for group in groups:
+        _groups.numbers_of(group)
+        _groups.to_native(group)
+    defaults = _groups.DEFAULTS[groups[0]["rule"]]
+    holder = torch.optim.Optimizer(
+        [{"params": []}], {key: settings.numbers.get(key, each) for key, each in defaults.items()}
     )
-    sharded = ShardedModel(
-        roots,
-        division,
-        set(group_of),
-        engine,
-        ranks,
-        settings.stage,
-        DTYPES[settings.precision],
-        place,
-    )
-    return Optimizer(
-        sharded,
-        engine,
-        ranks,
-        groups or [{"params": [], "rule": "adamw"} | _groups.DEFAULTS["adamw"]],
-        settings,
-    )
+    holder.param_groups = groups
+    return holder
 
 
 def _roots_of(model: Models) -> dict[str, nn.Module]:
@@ -212,7 +229,7 @@ def _roots_of(model: Models) -> dict[str, nn.Module]:
         if any(each.is_meta for each in root.parameters()) and hasattr(root, "tie_weights"):
             cast(Any, root).tie_weights()  # accelerate's init_empty_weights unties them.
         for name, param in root.named_parameters():
-            if isinstance(param, Guard):
+            if param_of(param) is not None:
                 raise UsageError(f"'{name}' is sharded already")
             if hasattr(param, "ds_id"):
                 raise UsageError(
@@ -222,18 +239,16 @@ def _roots_of(model: Models) -> dict[str, nn.Module]:
                 raise UsageError(
                     f"'{name}' is of a lazy module, and has no shape yet. Run the model once first"
                 )
-            if param.dtype == torch.float64 or (
-                param.requires_grad and param.numel() > 0 and not _units.is_shardable(param)
-            ):
+            if param.requires_grad and param.numel() > 0 and not _units.is_shardable(param):
                 raise UsageError(
                     f"'{name}' is a {type(param).__name__} of {param.dtype}, "
-                    "and shardopt takes plain fp32, fp16 and bf16"
+                    "and shardopt trains plain fp32, fp16 and bf16"
                 )
     if not any(
         _units.is_shardable(param) for root in roots.values() for param in root.parameters()
     ):
         raise UsageError("the model has no parameters")
-    return roots
+    return {prefix: uncompiled(root) for prefix, root in roots.items()}
 
 
 def _is_for_muon(names: list[str], tensor: nn.Parameter, settings: Settings) -> bool:
@@ -244,10 +259,9 @@ def _is_for_muon(names: list[str], tensor: nn.Parameter, settings: Settings) -> 
     return all(_native.is_hidden_matrix(name, tensor.shape) for name in names)
 
 
-def _assign(
-    groups: list[_groups.Group], roots: dict[str, nn.Module], division: _units.Division
-) -> dict[nn.Parameter, int]:
-    """The group of each parameter that is trained."""
+def _require_members(
+    groups: list[_groups.Group], roots: dict[str, nn.Module], names: dict[nn.Parameter, list[str]]
+) -> None:
     everything = {param for root in roots.values() for param in root.parameters()}
     group_of: dict[nn.Parameter, int] = {}
     for index, group in enumerate(groups):
@@ -257,39 +271,5 @@ def _assign(
                     f"param group {index} has something that is no parameter of the model. "
                     "Pass all modules that it trains"
                 )
-            if (
-                tensor.requires_grad
-                and tensor in division.params
-                and group_of.setdefault(tensor, index) != index
-            ):
-                raise UsageError(f"'{division.params[tensor].names[0]}' is in two param groups")
-    return group_of
-
-
-def _blocks_of(
-    tensor: nn.Parameter, groups: list[_groups.Group], group_of: dict[nn.Parameter, int]
-) -> tuple[int, list[int]]:
-    group = groups[group_of[tensor]] if tensor in group_of else {}
-    return group.get("row_blocks", 1), group.get("row_splits", [])
-
-
-def _require_usable_weights(
-    division: _units.Division, trained: Mapping[nn.Parameter, int], dtype: torch.dtype
-) -> None:
-    """As the engine will, but before the model has lost any."""
-    for tensor, spec in division.params.items():
-        if tensor.is_meta:
-            continue
-        values = tensor.detach()
-        if tensor not in trained:  # It may be a mask.
-            values = (
-                values.masked_fill(values.isinf() | (values <= -1e9), 0)
-                if not _fits(values, dtype)
-                else values
-            )
-        if not _fits(values, dtype):
-            raise UsageError(f"'{spec.names[0]}' has a value that is not finite in {dtype}")
-
-
-def _fits(values: torch.Tensor, dtype: torch.dtype) -> bool:
-    return bool(torch.stack(values.aminmax()).to(dtype).isfinite().all())
+            if tensor in names and group_of.setdefault(tensor, index) != index:
+                raise UsageError(f"'{names[tensor][0]}' is in two param groups")

@@ -7,22 +7,20 @@ a `Linear` is the transpose of a product, so the sum would be a third tensor of 
 from typing import Any
 
 import torch
-from torch import nn
 
-from shardopt._torch_private import own_parameters
+from shardopt._torch_private import leaf_of
 
 #: From a `Linear`'s output: the reshaping, the product, and the transpose.
 _DEPTH = 3
 
 
-def sum_in_place(module: nn.Linear, _: Any, output: Any) -> None:
-    """A forward hook. It changes no value."""
-    weight = own_parameters(module).get("weight")
-    nodes = [getattr(output, "grad_fn", None)]
+def sum_in_place(weight: torch.Tensor, output: torch.Tensor) -> None:
+    """`output` is that of `linear` with this weight. No value changes."""
+    nodes = [output.grad_fn]
     for _ in range(_DEPTH):
         edges = [(node, each) for node in nodes if node for each, _ in node.next_functions]
         for node, target in edges:
-            if hasattr(target, "variable") and target.variable is weight:
+            if leaf_of(target) is weight:
                 node.register_hook(_detached)
         nodes = [target for _, target in edges]
 

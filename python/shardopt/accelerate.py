@@ -18,8 +18,10 @@ from torch import nn
 from shardopt import _groups, _launch, _settings, _shard, _units
 from shardopt._native import FileError, UsageError
 from shardopt._optimizer import Optimizer, StepResult
+from shardopt._parameter import param_of
+from shardopt._rules import StepOptions
 from shardopt._settings import ConfigSource
-from shardopt._torch_private import note_step
+from shardopt._torch_private import uncompiled
 
 #: In the folder of `save_state`.
 SHARDS = "shardopt"
@@ -70,19 +72,27 @@ class _Optimizer(AcceleratedOptimizer):
         self.sharded = sharded
         self.original = original
         self.max_grad_norm: float | None = None
-        self.norms: list[torch.Tensor] = []
+        #: True while accelerate saves, since `save_state` writes the shards itself.
+        self.hides_state = False
         self.result: StepResult | None = None
 
     def step(self, closure: Any = None) -> None:
         if not self.gradient_state.sync_gradients:
             return
-        # `Accelerator.backward` has divided by the accumulation steps.
-        self.result = self.sharded.step(closure, weight=1, max_grad_norm=self.max_grad_norm)
+        options = StepOptions(1, self.max_grad_norm, None, keeps_gradients=True)
+        self.result = self.sharded._step(closure, options)[0]
         self._is_overflow = not self.result.applied
         self.max_grad_norm = None
-        while self.norms:
-            self.norms.pop().fill_(self.result.grad_norm)
-        note_step(self.original)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.sharded._settings_dict() if self.hides_state else self.sharded.state_dict()
+
+    def train(self) -> None:
+        """For a schedule-free optimizer."""
+        getattr(self.original, "train", lambda: None)()
+
+    def eval(self) -> None:
+        getattr(self.original, "eval", lambda: None)()
 
 
 class _ConfigScheduler(torch.optim.lr_scheduler.LRScheduler):
@@ -136,6 +146,9 @@ class Accelerator(accelerate.Accelerator):
         #: For the config's "auto".
         self.fallbacks: dict[str, Any] = {}
         self._sharded: list[_Optimizer] = []
+        #: The models that were prepared with no optimizer. They stay whole.
+        self._replicated: dict[nn.Module, Optimizer] = {}
+        self._prepared: dict[nn.Module, nn.Module] = {}
 
         # The loss scale is shardopt's.
         handlers = list(kwargs.pop("kwargs_handlers", None) or [])
@@ -162,6 +175,7 @@ class Accelerator(accelerate.Accelerator):
             else 1800
         )
         self._follow_config()
+        self.native_amp = self.mixed_precision != "no"
         if lean:
             if self.mixed_precision != "bf16":
                 raise UsageError(f"lean is for bf16, and mixed_precision is {self.mixed_precision}")
@@ -213,7 +227,8 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         results = list(args)
-        models = [each for each in args if isinstance(each, nn.Module) and not self._owner_of(each)]
+        modules = [uncompiled(each) for each in args if isinstance(each, nn.Module)]
+        models = [each for each in modules if not self._owner_of(each)]
         optimizers = [each for each in args if isinstance(each, torch.optim.Optimizer | DummyOptim)]
         fresh = [each for each in optimizers if not isinstance(each, _Optimizer)]
         batch_sizes = [
@@ -250,6 +265,9 @@ class Accelerator(accelerate.Accelerator):
                 for each in args
                 if isinstance(each, DummyScheduler) and each.optimizer is optimizer
             ]
+            for each in own:
+                if each in self._replicated:
+                    self._replicated.pop(each)._model.release()
             made = self._shard(own, optimizer, groups, dummies[0] if dummies else None)
             results = [made if each is optimizer else each for each in results]
 
@@ -271,17 +289,26 @@ class Accelerator(accelerate.Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        """One that no optimizer trains stays whole. None is wrapped, so each keeps its class."""
-        if model not in self._models:
-            self._models.append(model)
-        is_moved = self.device_placement if device_placement is None else device_placement
-        if (
-            is_moved
-            and not self._owner_of(model)
-            and not any(each.is_meta for each in model.parameters())
-        ):
-            model.to(self.device)
-        return model
+        """One that no optimizer trains stays whole. Only `torch.compile` ever wraps a model."""
+        inner = uncompiled(model)
+        is_new = not self._owner_of(inner) and inner not in self._replicated
+        if is_new and not any(each.is_meta for each in inner.parameters()):
+            if self.device_placement if device_placement is None else device_placement:
+                inner.to(self.device)
+            is_trained = any(each.requires_grad for each in inner.parameters())
+            if is_trained and not evaluation_mode and self.num_processes > 1:
+                self._replicate(inner)
+        if inner in self._models:
+            return self._prepared.get(inner, model)
+        # In this mode, accelerate adds only autocast and the compiler.
+        self._prepared[inner] = super().prepare_model(inner, False, evaluation_mode=True)
+        return self._prepared[inner] if model is inner else model
+
+    def _replicate(self, model: nn.Module) -> None:
+        """Averages its gradients, for an optimizer that the script has kept to itself."""
+        settings = _settings.decide({"stage": 0}, None, {}, self.num_processes)
+        device = next(model.parameters()).device
+        self._replicated[model] = _shard.build(model, [], settings, self._ranks, device=device)
 
     def prepare_optimizer(
         self, optimizer: torch.optim.Optimizer, device_placement: Any = None
@@ -306,7 +333,7 @@ class Accelerator(accelerate.Accelerator):
         return prepared
 
     def _owner_of(self, model: nn.Module) -> Optimizer | None:
-        first = next((each for each in model.parameters() if hasattr(each, "refusal")), None)
+        first = next((each for each in model.parameters() if param_of(each)), None)
         return next(
             (each.sharded for each in self._sharded if first in each.sharded._model.by_tensor), None
         )
@@ -321,12 +348,7 @@ class Accelerator(accelerate.Accelerator):
                     "weight_decay": optimizer.weight_decay,
                 } | optimizer.kwargs
             else:
-                numbers = optimizer.defaults
-                if optimizer.state:
-                    raise UsageError(
-                        "the optimizer has state already. Prepare a new one, "
-                        "and call its sharded.import_state_dict"
-                    )
+                numbers = _shard.fallbacks_of(optimizer)
             fallbacks = self.fallbacks | {
                 key: numbers.get(key) for key in ("lr", "betas", "eps", "weight_decay")
             }
@@ -336,43 +358,17 @@ class Accelerator(accelerate.Accelerator):
                     "total_steps": scheduler.total_num_steps,
                 }
             settings = _settings.decide(self._given, self._config, fallbacks, self.num_processes)
-            if not isinstance(optimizer, DummyOptim):
-                self._adopt(optimizer, settings)
         sharded = _shard.build(
             models[0] if len(models) == 1 else models,
-            groups,
+            groups if isinstance(optimizer, DummyOptim) else optimizer,
             settings,
             self._ranks,
             device=self.device,
             **self._extras,
         )
+        sharded._model.gradients.share = 1  # `backward` divides by the accumulation steps.
         self._sharded.append(_Optimizer(sharded, optimizer))
         return self._sharded[-1]
-
-    @staticmethod
-    def _adopt(optimizer: torch.optim.Optimizer, settings: _settings.Settings) -> None:
-        """The two then share their param groups, so a scheduler of the old one still works."""
-        first = optimizer.param_groups[0]
-        own = dict(
-            optimizer.defaults,
-            weight_decay=max(group.get("weight_decay", 0) for group in optimizer.param_groups),
-        )
-        own |= dict(zip(("beta1", "beta2"), own.get("betas", ()), strict=False))
-        own["rule"] = _groups.rule_of(optimizer, first)
-        for name in ("rule", "lr", "beta1", "beta2", "eps", "weight_decay", "momentum"):
-            if (
-                (written := settings.written(name))
-                and str(written[0]).lower() != str(own.get(name))
-                and written[0] != own.get(name)
-            ):
-                raise UsageError(
-                    f"{written[1]} is {written[0]}, "
-                    f"but the script's optimizer has {own.get(name)}. "
-                    'Make them agree, or write "auto"'
-                )
-        for group in optimizer.param_groups:
-            group["rule"] = _groups.rule_of(optimizer, group)
-        settings.numbers = {}
 
     def _scheduler_for(self, dummy: Any) -> Any:
         optimizer = next(
@@ -390,15 +386,14 @@ class Accelerator(accelerate.Accelerator):
     # Training.
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
-        if not self._sharded:
-            raise UsageError("prepare the model together with its optimizer first")
         loss = loss / self.gradient_accumulation_steps
-        if len(self._sharded) == 1:
+        is_scaled = self.mixed_precision == "fp16"
+        if len(self._sharded) == 1 and not (is_scaled and self._replicated):
             self._sharded[0].sharded.backward(loss, **kwargs)
-        elif self.mixed_precision == "fp16":
+        elif is_scaled:
             raise UsageError(
-                "in fp16 each optimizer has its own loss scale. "
-                "Call optimizer.sharded.backward(loss)"
+                "in fp16 each optimizer has its own loss scale. Prepare all trained models with "
+                "one optimizer, or call optimizer.sharded.backward(loss)"
             )
         else:
             loss.backward(**kwargs)
@@ -406,25 +401,24 @@ class Accelerator(accelerate.Accelerator):
     def clip_grad_norm_(
         self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
     ) -> torch.Tensor:
-        """The next step clips. The result is NaN until that step fills it in."""
-        given = {parameters} if isinstance(parameters, torch.Tensor) else set(parameters)
-        trained = {
-            each: {param.tensor for param in each.sharded._model.params if param.is_trained}
-            for each in self._sharded
-        }
-        touched = [each for each in self._sharded if trained[each] & given]
-        if norm_type != 2 or len(touched) != 1 or not trained[touched[0]] <= given:
-            raise UsageError(
-                "shardopt clips by the L2 norm over all parameters of one optimizer, "
-                "and by nothing else"
-            )
-        if not math.isinf(max_norm):
-            touched[0].max_grad_norm = float(max_norm)
-        touched[0].norms.append(torch.full((), math.nan, device=self.device))
-        return touched[0].norms[-1]
+        """It takes the place of the config's `gradient_clipping`, for this step."""
+        tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        given = {each for each in tensors if each.grad is not None}
+        for each in self._sharded:
+            params = [param for param in each.sharded._update.params if param.has_gradient]
+            own = {param.tensor for param in params}
+            if own & given and not math.isinf(max_norm):
+                each.max_grad_norm = 0
+            if own and own == given and norm_type == 2:  # The reduction has taken this norm.
+                gradients = each.sharded._model.gradients
+                norm = gradients.norm(each.sharded._update._others())
+                factor = max_norm / (norm + 1e-6)
+                gradients.scale(factor if factor < 1 and math.isfinite(norm) else 1)
+                return torch.tensor(norm, device=self.device)
+        return nn.utils.clip_grad_norm_(tensors, max_norm, norm_type)
 
-    def clip_grad_value_(self, parameters: Iterable[torch.Tensor], clip_value: float) -> None:
-        raise UsageError("shardopt clips by the norm only. Use clip_grad_norm_")
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """A `grad` never shows the loss scale."""
 
     def _meet(self, call: str) -> None:
         """Before a collective of PyTorch's, so that a rank which is elsewhere gets named.
@@ -461,6 +455,8 @@ class Accelerator(accelerate.Accelerator):
         models = self._models
         if not hooks:  # Otherwise accelerate would write a second copy of the weights.
             self._models = [each for each in models if not self._owner_of(each)]
+        for each in self._sharded:
+            each.hides_state = True
         try:
             with (
                 self.gathered() if hooks else contextlib.nullcontext(),
@@ -469,6 +465,8 @@ class Accelerator(accelerate.Accelerator):
                 folder = Path(super().save_state(output_dir, safe_serialization, **kwargs))
         finally:
             self._models = models
+            for each in self._sharded:
+                each.hides_state = False
         for index, each in enumerate(self._sharded):
             each.sharded.save(folder / SHARDS / str(index), keep=1)
         return folder

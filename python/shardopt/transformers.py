@@ -12,7 +12,7 @@ from accelerate.utils import DummyOptim
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.trainer import SCHEDULER_NAME
 
-from shardopt import _launch, _settings
+from shardopt import _gathered, _launch, _settings
 from shardopt._native import FileError, UsageError
 from shardopt._optimizer import Optimizer
 from shardopt.accelerate import (
@@ -80,9 +80,8 @@ class Trainer(transformers.Trainer):
             "micro_batch_size": args.per_device_train_batch_size,
         }
         if accelerator._config is not None:
-            found = _settings.read_config(
-                accelerator._config, {}, {}, accelerator.num_processes
-            ).settings()
+            config = _settings.read_config(accelerator._config, {}, {}, accelerator.num_processes)
+            found, self._config_has_optimizer = config.settings(), config.has_optimizer
             self._written = {name for name, (_, is_written, _) in found.items() if is_written}
             if "max_grad_norm" in self._written and found["max_grad_norm"][0] != args.max_grad_norm:
                 raise UsageError(
@@ -91,6 +90,7 @@ class Trainer(transformers.Trainer):
                 )
         accelerator._given["max_grad_norm"] = max(0, args.max_grad_norm or 0)
 
+    _config_has_optimizer = False
     _written: frozenset[str] | set[str] = frozenset()
 
     def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
@@ -104,13 +104,14 @@ class Trainer(transformers.Trainer):
         return super()._prepare_for_training(max_steps, *args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        if self.optimizer is None and "rule" in self._written:  # type: ignore[has-type]
+        if self.optimizer is None and self._config_has_optimizer:  # type: ignore[has-type]
             trained = [param for param in self.model.parameters() if param.requires_grad]
             self.optimizer = DummyOptim(
                 trained,
                 self.args.learning_rate,
                 self.args.weight_decay,
                 betas=(self.args.adam_beta1, self.args.adam_beta2),
+                eps=self.args.adam_epsilon,
             )
             return self.optimizer
         return super().create_optimizer(*args, **kwargs)
@@ -127,6 +128,7 @@ class Trainer(transformers.Trainer):
             super().save_model(output_dir, _internal_call)
             return
         optimizer._ranks.barrier("save_model")
+        optimizer._model.require_ready("save_model")
         is_adapter = hasattr(self.model, "peft_config")
         masters = {}
         for param in optimizer._model.params:
@@ -138,9 +140,9 @@ class Trainer(transformers.Trainer):
             ):
                 master = optimizer.master_weight(param.name)
                 if self.args.should_save:
-                    masters[param] = master.to(param.original_dtype)
+                    masters[param] = master.to(param.dtype)
         with (
-            optimizer._model.showing(masters),
+            _gathered.showing(optimizer._model, masters),
             _launch.together(optimizer._ranks, "save_model", FileError),
         ):
             super().save_model(output_dir, _internal_call)

@@ -1,4 +1,6 @@
 #include <shardopt/checkpoint.hpp>
+#include <shardopt/detail/checkpoint/find_checkpoint.hpp>
+#include <shardopt/detail/checkpoint/manifest_text.hpp>
 #include <shardopt/detail/engine/state_dict.hpp>
 
 #include "module.hpp"
@@ -7,11 +9,23 @@ namespace binding {
 namespace {
 
 using Path = std::filesystem::path;
-/// By name: the type as safetensors names it, the shape and the bytes.
+/// By name: the type as safetensors names it, the shape, the bytes, and whether it is a parameter.
 using Buffers =
-    std::map<std::string, std::tuple<std::string, std::vector<std::int64_t>, nb::bytes>>;
+    std::map<std::string, std::tuple<std::string, std::vector<std::int64_t>, nb::bytes, bool>>;
 
 nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+
+/// The checkpoint that `resume` would try first, and the rule of each parameter that it trained.
+auto first_checkpoint(const Path& run, std::optional<std::int64_t> step) {
+  using namespace so::detail::checkpoint;
+  const Path folder = find_checkpoint(run, step);
+  const Manifest manifest = read_manifest(folder);
+  std::map<std::string, std::string> rules;
+  for (const SavedParam& param : manifest.params) {
+    if (!param.frozen) rules[param.name] = manifest.rules[param.rule].name;
+  }
+  return std::pair(folder, rules);
+}
 
 class PythonBuffers final : public so::detail::ModuleBuffers {
  public:
@@ -22,8 +36,8 @@ class PythonBuffers final : public so::detail::ModuleBuffers {
     const nb::gil_scoped_acquire gil;
     so::detail::BufferMap all;
     for (const auto& [name, buffer] : read_()) {
-      const auto& [dtype, shape, bytes] = buffer;
-      all[name] = {dtype, shape, {bytes.c_str(), bytes.size()}};
+      const auto& [dtype, shape, bytes, is_parameter] = buffer;
+      all[name] = {dtype, shape, {bytes.c_str(), bytes.size()}, is_parameter};
     }
     return all;
   }
@@ -32,7 +46,7 @@ class PythonBuffers final : public so::detail::ModuleBuffers {
     const nb::gil_scoped_acquire gil;
     Buffers all;
     for (const auto& [name, buffer] : buffers)
-      all[name] = {buffer.dtype, buffer.shape, as_bytes(buffer.bytes)};
+      all[name] = {buffer.dtype, buffer.shape, as_bytes(buffer.bytes), buffer.is_parameter};
     write_(std::move(all));
   }
 
@@ -44,6 +58,10 @@ class PythonBuffers final : public so::detail::ModuleBuffers {
 }  // namespace
 
 void bind_checkpoint(nb::module_& module, nb::class_<Optimizer>& optimizer) {
+  module.def("read_saved_array", [](const Path& folder, int rank, const std::string& name) {
+    return as_bytes(so::read_saved_array(folder, rank, name));
+  });
+  module.def("first_checkpoint", first_checkpoint, nb::arg(), nb::arg().none());
   nb::class_<so::Resumed>(module, "Resumed")
       .def_ro("step", &so::Resumed::step)
       .def_ro("folder", &so::Resumed::folder)
@@ -71,13 +89,16 @@ void bind_checkpoint(nb::module_& module, nb::class_<Optimizer>& optimizer) {
           "save",
           [](Optimizer& self, const Path& folder, const nb::bytes& state,
              std::optional<std::int64_t> keep, std::optional<std::int64_t> keep_every,
-             bool background, bool frozen) {
-            const so::SaveOptions options{
+             bool background, bool frozen,
+             const std::map<std::string, nb::ndarray<nb::c_contig>>& arrays) {
+            so::SaveOptions options{
                 {state.c_str(), state.size()}, keep, background, frozen, keep_every};
+            for (const auto& [name, array] : arrays)
+              options.arrays[name] = {static_cast<const std::byte*>(array.data()), array.nbytes()};
             const nb::gil_scoped_release release;
             return so::save(self, folder, options);
           },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg())
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def(
           "wait_for_save", [](Optimizer& self) { so::wait_for_save(self); }, WithoutGil())
       .def(

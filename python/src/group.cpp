@@ -68,6 +68,23 @@ Ranks on_gpu([[maybe_unused]] Ranks& host, [[maybe_unused]] int index,
 #endif
 }
 
+/// Fills in the other ranks' `bytes`, a bounded part at a time.
+void gather(Ranks& self, std::string_view call, std::string_view subject,
+            const nb::ndarray<std::uint8_t, nb::c_contig, nb::device::cpu>& bytes,
+            std::int64_t begin, std::int64_t end) {
+  so::detail::ProcessGroup& group = *self.group.process_group();
+  group.throw_if_failed();
+  const std::span all = std::as_writable_bytes(std::span(bytes.data(), bytes.size()));
+  so::detail::Range{0, std::ssize(all)}.in_chunks(
+      std::int64_t{4} << 20U, [&](so::detail::Range part) {
+        const so::detail::Range mine = so::detail::Range{begin, end}.within(part);
+        group.gather(so::detail::Call(call, subject, std::ssize(all)),
+                     all.subspan(static_cast<std::size_t>(part.begin),
+                                 static_cast<std::size_t>(part.size())),
+                     mine.empty() ? so::detail::Range{} : mine.shifted(-part.begin));
+      });
+}
+
 }  // namespace
 
 void bind_group(nb::module_& module) {
@@ -95,12 +112,13 @@ void bind_group(nb::module_& module) {
           },
           WithoutGil())
       .def(
-          "max",
-          [](Ranks& self, std::vector<double> values) {
-            self.group.max(values);
-            return values;
+          "announce",
+          [](Ranks& self, std::string_view call, std::string_view subject) {
+            self.group.process_group()->throw_if_failed();
+            self.group.process_group()->announce(so::detail::Call(call, subject));
           },
           WithoutGil())
+      .def("gather", gather, WithoutGil())
       .def(
           "together",
           [](Ranks& self, std::string_view call, const std::string& error) {

@@ -17,5 +17,6 @@ NB_MODULE(_native, module) {  // NOLINT(*-identifier-naming, performance-unneces
   bind_group(module);
   bind_options(module);
   nb::class_<Optimizer> optimizer = bind_optimizer(module);
+  bind_shards(optimizer);
   bind_checkpoint(module, optimizer);
 }

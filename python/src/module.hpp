@@ -16,6 +16,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <memory>
 #include <shardopt/detail/engine/buffers.hpp>
 #include <shardopt/shardopt.hpp>
@@ -72,9 +73,39 @@ inline so::OffloadKind offload_named(std::string_view name) {
   return named(name, {none, cpu, cpu_all}, "offload");
 }
 
+inline so::DType type_named(std::string_view name) {
+  using enum so::DType;
+  return named(name, {fp32, fp16, bf16, int8, uint8}, "the type");
+}
+
+/// What `torch.from_dlpack` takes.
+using Tensor = nb::ndarray<nb::array_api>;
+
+/// The tensor keeps `owner` alive.
+template <class Owner>
+Tensor tensor_over(const void* data, const so::Shape& shape, so::DType type,
+                   const so::Device& device, Owner owner) {
+  const std::vector<std::size_t> sizes(shape.begin(), shape.end());
+  using enum nb::dlpack::dtype_code;
+  const auto code = std::array{Float, Float, Bfloat, Int, UInt}[static_cast<std::size_t>(type)];
+  const nb::capsule capsule(new Owner(std::move(owner)),
+                            [](void* held) noexcept { delete static_cast<Owner*>(held); });
+  const bool on_gpu = device.kind() == so::DeviceKind::cuda;
+  // NOLINTNEXTLINE(*-const-cast): PyTorch has no constant tensors
+  return {const_cast<void*>(data),
+          sizes.size(),
+          sizes.data(),
+          capsule,
+          nullptr,
+          {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(type)), 1},
+          on_gpu ? nb::device::cuda::value : nb::device::cpu::value,
+          on_gpu ? device.index() : 0};
+}
+
 void bind_group(nb::module_& module);
 void bind_options(nb::module_& module);
 nb::class_<Optimizer> bind_optimizer(nb::module_& module);
+void bind_shards(nb::class_<Optimizer>& optimizer);
 void bind_checkpoint(nb::module_& module, nb::class_<Optimizer>& optimizer);
 
 }  // namespace binding

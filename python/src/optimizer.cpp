@@ -7,22 +7,24 @@ namespace {
 
 using so::detail::Engine;
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
-/// What `torch.from_dlpack` takes.
-using Tensor = nb::ndarray<nb::array_api>;
 
-/// The unit, the names, the shape, the group unless it is frozen, and the rows of its matrices.
-using ParamSpec = std::tuple<std::size_t, std::vector<std::string>, std::vector<std::int64_t>,
-                             std::optional<std::size_t>, std::int64_t, std::vector<std::int64_t>>;
+/// The unit, the names, the shape, the type, whether it is given in fp32, the group unless it is
+/// frozen, and the rows of its matrices.
+using ParamSpec =
+    std::tuple<std::size_t, std::vector<std::string>, std::vector<std::int64_t>, std::string, bool,
+               std::optional<std::size_t>, std::int64_t, std::vector<std::int64_t>>;
 
 so::Model model_of(const std::vector<std::string>& units, const std::vector<ParamSpec>& params) {
   so::Model model;
   for (const std::string& unit : units) model.add_unit(unit);
-  for (const auto& [unit, names, shape, group, blocks, splits] : params) {
+  for (const auto& [unit, names, shape, type, is_wide, group, blocks, splits] : params) {
     const so::ParamId id = model.add_param(model.units().at(unit), names.at(0), shape,
                                            {.frozen = !group,
                                             .group = group ? std::to_string(*group) : "",
                                             .row_blocks = blocks,
-                                            .row_splits = splits});
+                                            .row_splits = splits,
+                                            .type = type_named(type),
+                                            .keeps_master = is_wide && !group});
     for (std::size_t alias = 1; alias < names.size(); ++alias) model.add_alias(id, names[alias]);
   }
   return model;
@@ -43,6 +45,7 @@ Optimizer make_optimizer(const Ranks& ranks, const std::vector<std::string>& uni
   const auto rates = std::make_shared<std::vector<double>>();
   options.device = ranks.device;
   options.schedule = {};
+  options.keeps_gradient_sums = true;
   options.groups.clear();
   for (const auto& [index, group] : groups)
     options.groups[std::to_string(index)] = with_rate(group, rates, index);
@@ -53,27 +56,6 @@ Optimizer make_optimizer(const Ranks& ranks, const std::vector<std::string>& uni
         .untyped_engine();
   };
   return {so::detail::with_precision(precision_named(precision), make), rates};
-}
-
-/// The tensor keeps `owner` alive.
-template <class Owner>
-Tensor tensor_over(const void* data, const so::Shape& shape, so::DType type,
-                   const so::Device& device, Owner owner) {
-  const std::vector<std::size_t> sizes(shape.begin(), shape.end());
-  const auto code =
-      type == so::DType::bf16 ? nb::dlpack::dtype_code::Bfloat : nb::dlpack::dtype_code::Float;
-  const nb::capsule capsule(new Owner(std::move(owner)),
-                            [](void* held) noexcept { delete static_cast<Owner*>(held); });
-  const bool on_gpu = device.kind() == so::DeviceKind::cuda;
-  // NOLINTNEXTLINE(*-const-cast): PyTorch has no constant tensors
-  return {const_cast<void*>(data),
-          sizes.size(),
-          sizes.data(),
-          capsule,
-          nullptr,
-          {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(type)), 1},
-          on_gpu ? nb::device::cuda::value : nb::device::cpu::value,
-          on_gpu ? device.index() : 0};
 }
 
 template <class Read>
@@ -119,7 +101,8 @@ void bind_lease(nb::module_& module) {
              const Engine& engine = *self.engine;
              return tensor_over(self.address(param, of_gradient),
                                 engine.model().shape(engine.model().params().at(param)),
-                                engine.compute_type(), engine.options().device, self.engine);
+                                engine.type(engine.model().params().at(param)),
+                                engine.options().device, self.engine);
            })
       .def(
           "close",
@@ -134,6 +117,36 @@ so::StepResult take_step(Optimizer& self, std::vector<double> rates, std::option
                          bool tensor_norms) {
   *self.rates = std::move(rates);
   return self.engine->step({weight, {}, skip_above_norm, tensor_norms, max_grad_norm});
+}
+
+/// Continues an earlier engine's counts and its series of checkpoints. `sources` has each
+/// parameter's index in that one, if its updates still count.
+void take_over(Optimizer& self, const Optimizer& earlier,
+               const std::vector<std::optional<std::size_t>>& sources) {
+  so::detail::StateDict& state = self.engine->state_dict();
+  const so::detail::StateDict& old = earlier.engine->state_dict();
+  state.save_history = old.save_history;
+  state.counts = old.counts;
+  state.counts.by_param.clear();
+  for (const auto& source : sources)
+    state.counts.by_param.push_back(source ? old.counts.by_param.at(*source) : 0);
+}
+
+/// The steps applied and averaged, the loss scale, and the steps that decide when it next changes.
+using Counts = std::tuple<std::int64_t, std::int64_t, double, int, std::int64_t>;
+
+Counts counts_of(const Optimizer& self) {
+  const so::detail::StepCounts& counts = self.engine->state_dict().counts;
+  const auto scale = counts.loss_scale.value_or(so::detail::DynamicLossScale{0});
+  return {counts.applied, counts.averaged, scale.scale, scale.overflows_left, scale.clean_steps};
+}
+
+void set_counts(Optimizer& self, const Counts& given) {
+  so::detail::StepCounts& counts = self.engine->state_dict().counts;
+  const auto& [applied, averaged, scale, overflows_left, clean_steps] = given;
+  counts.applied = applied;
+  counts.averaged = averaged;
+  if (counts.loss_scale && scale > 0) counts.loss_scale = {scale, overflows_left, clean_steps};
 }
 
 /// Binds a member of the engine whose first argument is a parameter.
@@ -225,6 +238,9 @@ nb::class_<Optimizer> bind_optimizer(nb::module_& module) {
              }
              return names;
            })
+      .def("update_count", of_param(&Engine::update_count))
+      .def("take_over", take_over, WithoutGil())
+      .def_prop_rw("counts", counts_of, set_counts)
       .def("is_set",
            [](const Optimizer& self, std::size_t param) {
              return self.engine->state_dict().is_set(self.param(param).index());

@@ -136,6 +136,7 @@ void bind_options(nb::module_& module) {
              new (self) so::Config(so::read_config(path, given, values_in(fallbacks)));
            })
       .def("settings", settings_of)
+      .def_ro("has_optimizer", &so::Config::has_optimizer)
       .def("options", [](const so::Config& self) { return so::options_of(self); })
       .def("warnings",
            [](const so::Config& self) { return so::detail::config::warnings_among(self.notes); })

@@ -1,5 +1,6 @@
 """Runs a function on several processes, which fork from one that has imported the libraries."""
 
+import ctypes
 import multiprocessing
 import os
 import pickle
@@ -19,6 +20,14 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def anonymous_bytes():
+    """What this process has in use. A page that several ranks map counts once among them."""
+    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps a varying share of what autograd has freed.
+    with open("/proc/self/smaps_rollup") as file:
+        lines = [line for line in file if line.startswith(("Pss_Anon", "Pss_Shmem"))]
+    return sum(1024 * int(line.split()[1]) for line in lines)
 
 
 def _rank_main(function, arguments, rank, variables, folder):

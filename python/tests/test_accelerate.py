@@ -33,9 +33,10 @@ def train_with_plugin(rank):
         deepspeed_plugin=accelerate.DeepSpeedPlugin(zero_stage=3, gradient_clipping=0.5)
     )
     model = Toy()
-    return train_with(
-        accelerator, *accelerator.prepare(model, torch.optim.AdamW(model.parameters(), **ADAM))
-    )
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), **ADAM))
+    by_stage = [shardopt.shard(Toy(), stage=stage).memory().device_bytes for stage in range(4)]
+    assert by_stage.index(optimizer.sharded.memory().device_bytes) == 3
+    return train_with(accelerator, model, optimizer)
 
 
 def test_a_plugin_gives_the_stage_and_the_clipping():
@@ -119,6 +120,28 @@ def test_one_loss_may_train_two_models_with_an_optimizer_each():
     second = Toy()
     train_plainly([torch.optim.SGD(second.parameters(), 0.1)], second, range(3), 2)
     assert_close(run(2, train_two)[0], [plain_toy(3, 2)[0], weights(second)])
+
+
+def train_in_bf16(rank, is_ours, prepares_optimizer):
+    kind = Accelerator if is_ours else accelerate.Accelerator
+    accelerator = kind(mixed_precision="bf16", cpu=True)
+    model = Toy()
+    del model.spare
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    if prepares_optimizer:
+        model, optimizer = accelerator.prepare(model, optimizer)
+    else:
+        model = accelerator.prepare(model)
+    accelerator.backward(toy_loss(model, 0, rank))
+    norm = accelerator.clip_grad_norm_(model.parameters(), 0.5)
+    optimizer.step()
+    return norm, dict(accelerator.get_state_dict(model))
+
+
+@pytest.mark.parametrize("prepares_optimizer", [True, False])
+def test_with_no_config_it_gives_what_the_original_gives(prepares_optimizer):
+    got, wanted = (run(2, train_in_bf16, each, prepares_optimizer) for each in (True, False))
+    assert_close(got, wanted, 1e-6)
 
 
 def shard_by_config(rank):

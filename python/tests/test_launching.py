@@ -19,6 +19,7 @@ from ranks import free_port
 from test_models import unet
 from test_training import plain_toy
 from toy import assert_close
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples/python"
@@ -170,7 +171,7 @@ def test_the_script_for_a_gpu_passes_on_the_cpu():
 
 
 def byte_tokenizer(kind):
-    symbols = sorted(transformers.convert_slow_tokenizer.bytes_to_unicode().values())
+    symbols = sorted(bytes_to_unicode().values())
     words = [*symbols, *(f"{each}</w>" for each in symbols), "<|startoftext|>", "<|endoftext|>"]
     return kind(
         vocab={word: index for index, word in enumerate(words)}, merges=[], model_max_length=8

@@ -240,14 +240,16 @@ def test_a_model_trains_as_with_adamw(name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mixtral", "resnet", "unet with lora"])
-def test_a_model_runs_in_bf16_with_fp32_inputs(name):
-    model = make(name)
-    wanted = MODELS[name][1](model, 0, 0).item()
-    opt = shardopt.shard(model, stage=3, precision="bf16", device="cpu")
-    loss = MODELS[name][1](model, 0, 0)
-    opt.backward(loss)
-    assert loss.item() == pytest.approx(wanted, rel=0.05)
-    assert opt.step().applied
+def test_a_model_has_the_loss_and_the_gradients_of_autocast(name):
+    plain, model = make(name), make(name)
+    plain.forward = torch.autocast("cpu", torch.bfloat16)(plain.forward)
+    shardopt.shard(model, stage=3, precision="bf16", device="cpu")
+    results = []
+    for each in (model, plain):
+        loss = MODELS[name][1](each, 0, 0)
+        loss.backward()
+        results.append([loss, *(p.grad.clone() for p in each.parameters() if p.grad is not None)])
+    assert_close(*results, 1e-6)
 
 
 def test_the_two_gradients_of_a_tied_embedding_are_summed_without_a_third():

@@ -11,7 +11,7 @@ import weakref
 import pytest
 import shardopt
 import torch
-from ranks import outcomes, run
+from ranks import anonymous_bytes, outcomes, run
 from toy import ADAM, Block, Toy, assert_close, masters, toy_loss, train, weights
 
 
@@ -20,52 +20,6 @@ def sharded(**options):
     return model, shardopt.shard(
         model, **{"stage": 3, "units": [Block], "device": "cpu"} | ADAM | options
     )
-
-
-@pytest.mark.parametrize(
-    "touch",
-    [
-        lambda weight: weight.sum(),
-        lambda weight: weight.data.norm(),
-        lambda weight: weight.detach().cpu().numpy(),
-        lambda weight: weight[0],
-        lambda weight: weight.T,
-        lambda weight: weight.tolist(),
-        lambda weight: weight.half(),
-        lambda weight: torch.cat([weight, weight]),
-        lambda weight: torch.ones(2, 24) @ weight.t(),
-        torch.nn.init.zeros_,
-        copy.deepcopy,
-    ],
-)
-def test_a_weight_outside_its_unit_names_itself_and_the_way_out(touch):
-    model, _ = sharded()
-    weight = model.blocks[1].up.weight
-    assert (weight.shape, weight.dtype, weight.requires_grad) == ((49, 24), torch.float32, True)
-    with pytest.raises(shardopt.UsageError, match=r"'blocks.1.up.weight'.*opt.gathered"):
-        touch(weight)
-
-
-@pytest.mark.parametrize(
-    "leftover",
-    [
-        lambda model, _: torch.nn.utils.clip_grad_norm_(model.parameters(), 1),
-        lambda model, _: torch.nn.utils.clip_grad_value_(model.parameters(), 1),
-        lambda model, _: torch.optim.AdamW(model.parameters()).step(),
-        lambda model, _: torch.optim.SGD(model.parameters(), foreach=True).step(),
-        lambda _, opt: (
-            scaler := torch.amp.GradScaler("cpu"),
-            scaler.scale(torch.ones(())),
-            scaler.step(opt),
-        ),
-    ],
-)
-def test_leftover_code_that_needs_gradients_is_refused(leftover):
-    model, opt = sharded()
-    opt.backward(toy_loss(model, 0, 0))
-    with pytest.raises(shardopt.UsageError, match=r"is sharded|has values only"):
-        leftover(model, opt)
-    assert opt.step().applied
 
 
 def test_fp16_refuses_a_loss_that_was_not_scaled():
@@ -155,8 +109,8 @@ def stop_one_rank(rank, how, folder):
     [
         ("raise", "ValueError: bad batch"),
         ("interrupt", "KeyboardInterrupt"),
-        ("kill", ""),
-        ("return", ""),
+        ("kill", "lost rank 1"),
+        ("return", "has ended"),
         ("save", "save"),
     ],
 )
@@ -205,24 +159,25 @@ def test_ranks_that_differ_are_named():
 def drop_models(rank):
     """Each rank's collector runs at another time."""
     gc.disable()
-    for turn in range(4):
-        model, opt = sharded()
-        assert train(opt, model, [0])[0].applied
+    used = []
+    for turn in range(6):
+        model = torch.nn.Linear(2048, 2048)
+        opt = shardopt.shard(model, stage=3)
+        opt.backward(model(torch.ones(2048)).sum())
+        assert opt.step().applied
+        planned = opt.memory().device_bytes
+        used.append(anonymous_bytes())
         alive = weakref.ref(model)
         del model, opt
         if turn % 2 == rank:
             gc.collect()
             assert alive() is None
+    return used[-1] - used[3], planned
 
 
 def test_a_model_that_is_dropped_is_freed():
-    run(2, drop_models)
-
-
-def test_compiling_is_refused_by_name():
-    model, _ = sharded()
-    with pytest.raises(RuntimeError, match="cannot trace a sharded model"):
-        toy_loss(torch.compile(model, backend="eager"), 0, 0)
+    for growth, planned in run(2, drop_models):
+        assert growth < planned / 2
 
 
 def test_a_state_dict_is_current_while_tensors_of_earlier_ones_are_held():

@@ -1,6 +1,5 @@
 """Five ways in which people fine-tune a text-to-image model with accelerate, scaled down."""
 
-import ctypes
 import gc
 import json
 
@@ -12,7 +11,7 @@ import shardopt
 import torch
 import transformers
 from diffusers.models.attention import FeedForward
-from ranks import outcomes, run
+from ranks import anonymous_bytes, outcomes, run
 from shardopt.accelerate import Accelerator
 from test_models import unet
 from toy import assert_close, train_plainly, weights
@@ -111,25 +110,19 @@ def test_a_resumed_run_in_fp16_has_the_bits_of_an_unbroken_one(tmp_path):
 def train_two_networks(rank):
     accelerator = Accelerator(config=zero(3, offload=True, gradient_clipping=1.0))
     pipeline = Pipeline()
-    pipeline.unet.half()
-    pipeline.text.half().requires_grad_()
+    pipeline.text.requires_grad_()
     optimizer = adamw([*pipeline.unet.parameters(), *pipeline.text.parameters()])
     _, _, optimizer = accelerator.prepare(pipeline.unet, pipeline.text, optimizer)
     train(accelerator, pipeline, optimizer, range(3))
     return masters(accelerator, pipeline.unet, pipeline.text)
 
 
-def test_two_networks_train_under_one_norm_from_fp16_weights():
+def test_two_networks_train_under_one_norm():
     pipeline = Pipeline()
-    pipeline.unet.half().float()
-    pipeline.text.half().float().requires_grad_()
+    pipeline.text.requires_grad_()
     trained = [*pipeline.unet.parameters(), *pipeline.text.parameters()]
     assert min(train_plainly([adamw(trained)], pipeline, range(3), 2, Pipeline.loss, clip=1)) > 1
     assert_close(run(2, train_two_networks)[0], [each.detach() for each in trained])
-
-
-class AdamW8bit(torch.optim.AdamW):
-    """Stands for the class of bitsandbytes, of which only the name and the settings are read."""
 
 
 def save_lora(rank, folder, savers):
@@ -139,7 +132,7 @@ def save_lora(rank, folder, savers):
         peft.LoraConfig(r=4, target_modules=["to_q", "to_v"])
     )
     trained = {name: each for name, each in pipeline.unet.named_parameters() if each.requires_grad}
-    _, optimizer = accelerator.prepare(pipeline.unet, AdamW8bit(trained.values()))
+    _, optimizer = accelerator.prepare(pipeline.unet, adamw(trained.values()))
     train(accelerator, pipeline, optimizer, range(2))
 
     def save_adapter(models, weights, output):
@@ -153,7 +146,7 @@ def save_lora(rank, folder, savers):
         accelerator.save_state(folder)
     accelerator.wait_for_everyone()
     return {
-        f"unet.{name.replace('.default', '')}": optimizer.sharded.master_weight(name).half()
+        f"unet.{name.replace('.default', '')}": optimizer.sharded.master_weight(name)
         for name in trained
     }
 
@@ -186,8 +179,7 @@ def train_with_average(rank):
     *_, optimizer, scheduler = accelerator.prepare(
         pipeline.unet, pipeline.text, optimizer, warm_up(optimizer)
     )
-    with pytest.raises(shardopt.UsageError, match="token_embedding"):
-        next(pipeline.text.parameters()).sum()
+    assert any("token_embedding" in name for name in sum(optimizer.sharded.units.values(), []))
     train(accelerator, pipeline, optimizer, range(6), scheduler, clip=1)
     with accelerator.gathered(ema=True):
         return weights(pipeline.unet), pipeline.loss(
@@ -226,24 +218,17 @@ def test_a_frozen_encoder_is_sharded_beside_an_average_and_a_clash_of_precisions
     assert loss == pytest.approx(pipeline.loss(9, 0).item(), rel=1e-4)
 
 
-def anonymous_bytes(accelerator):
-    """What is in use. A page that several ranks map counts once among them."""
+def settled_bytes(accelerator):
     gc.collect()  # Its first pass copies the pages that a forked process shares.
-    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps a varying share of what autograd has freed.
     accelerator.wait_for_everyone()
-    with open("/proc/self/smaps_rollup") as file:
-        return sum(
-            1024 * int(line.split()[1])
-            for line in file
-            if line.startswith(("Pss_Anon", "Pss_Shmem"))
-        )
+    return anonymous_bytes()
 
 
 def measure_memory(rank, path):
     accelerator = Accelerator(config=path, gradient_accumulation_steps=4, mixed_precision="bf16")
     with torch.device("meta"):
         layers = torch.nn.ModuleList(FeedForward(192) for _ in range(64))
-    before = anonymous_bytes(accelerator)
+    before = settled_bytes(accelerator)
     _, optimizer = accelerator.prepare(layers, adamw(layers.parameters()))
     opt = optimizer.sharded
     opt.load_weights(path.with_name("weights.safetensors"))
@@ -255,7 +240,7 @@ def measure_memory(rank, path):
             accelerator.backward(x.sum())
             optimizer.step()
     assert opt.step_count == 1
-    measured = anonymous_bytes(accelerator) - before
+    measured = settled_bytes(accelerator) - before
     accelerator.wait_for_everyone()
     return opt.memory().device_bytes, measured, opt.config
 

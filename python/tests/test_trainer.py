@@ -1,6 +1,8 @@
 """Our `Trainer` gives what transformers' own gives."""
 
 import json
+from functools import partial
+from unittest import mock
 
 import pytest
 import shardopt
@@ -132,6 +134,24 @@ def test_the_scheduler_of_a_config_sets_the_rates(tmp_path):
     )[0][:, 3]
     # As with DeepSpeed, the log has the rate of the next step.
     assert rates.tolist() == pytest.approx([0, 5e-4, 1e-3, 7.5e-4, 5e-4, 2.5e-4])
+
+
+def test_adafactor_and_the_compiler_give_what_the_original_gives(tmp_path):
+    settings = {"optim": "adafactor", "eval_strategy": "no", "max_steps": 3}
+    run(2, fine_tune, tmp_path / "original", "llama", None, None, settings)
+    settings |= {"torch_compile": True, "torch_compile_backend": "aot_eager"}
+    for graphs in run(2, count_graphs, tmp_path / "ours", settings):
+        assert graphs > 0
+    assert_close(final(tmp_path / "ours"), final(tmp_path / "original"))
+
+
+def count_graphs(rank, folder, settings):
+    """Those with a layer's activation function."""
+    graphs = []
+    counting = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    with mock.patch("torch.compile", lambda model, **_: counting(model)):
+        fine_tune(rank, folder, "llama", {"zero_optimization": {"stage": 3}}, None, settings)
+    return sum("silu" in graph.code for graph in graphs)
 
 
 def test_a_config_that_contradicts_the_arguments_is_refused(tmp_path):

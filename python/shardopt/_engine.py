@@ -1,0 +1,136 @@
+"""The C++ engine, and what must happen between a touch of its shards and its next call."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from shardopt import _native
+from shardopt._torch_private import plain_tensors
+
+if TYPE_CHECKING:
+    from shardopt._sources import Source
+
+
+class Engine:
+    """It outlasts `native`, which is replaced when the model is laid out again."""
+
+    native: _native.Optimizer
+    #: True within any optimizer's `step`, where every rank computes the same. New tensors are then
+    #: sharded, and written weights are published together.
+    is_updating = False
+    _unpublished: ClassVar[dict["Engine", None]] = {}
+
+    def __init__(self, ranks: _native.Ranks, stage: int, device: torch.device) -> None:
+        self.ranks = ranks
+        self.stage = stage
+        self.device = device
+        #: Grows whenever the engine changes weights or state.
+        self.version = 0
+        self.shows_ema = False
+        self.free_leases = 0
+        #: Whole copies whose memory a user has, with their checksums at that time.
+        self.exposed: dict[Source, tuple[torch.Tensor, int]] = {}
+        #: Whether no rank has work under way. Only what all ranks do may change it.
+        self._is_idle = False
+        self._written: set[int] = set()
+
+    def open(self, unit: int, backward: bool = False) -> _native.Lease:
+        self.publish()
+        ema = self.shows_ema and not backward
+        self._is_idle &= self.stage < 3 and not ema
+        lease = self.native.open(unit, backward, ema)
+        self.free_leases -= 1
+        return lease
+
+    def close(self, lease: _native.Lease, abandoned: bool = False) -> None:
+        self.free_leases += 1
+        lease.close(abandoned)
+
+    def wait(self, name: str) -> None:
+        """Collective. Before the shard of `name` is read or written."""
+        if not self._is_idle:
+            self.ranks.announce("use", name)
+            self.native.synchronize()
+            self._is_idle = True
+
+    def note_written(self, param: int) -> None:
+        self._written.add(param)
+        if Engine.is_updating:
+            Engine._unpublished[self] = None
+        else:
+            self.publish()
+
+    def publish(self) -> None:
+        """Collective if masters have been written."""
+        if self._written:
+            written, self._written = sorted(self._written), set()
+            self.native.publish(written)
+
+    def flush(self) -> None:
+        """Gives the engine all that users have written."""
+        for source in list(self.exposed):
+            source.take_exposed()
+            del self.exposed[source]
+        self.publish()
+
+    def note_changed(self) -> None:
+        self.version += 1
+        self._is_idle = False
+
+    @staticmethod
+    def begin_update(*_: object) -> None:
+        Engine.is_updating = True
+
+    @staticmethod
+    def end_update(*_: object) -> None:
+        Engine.is_updating = False
+        engines, Engine._unpublished = Engine._unpublished, {}
+        for engine in engines:
+            engine.publish()
+
+
+register_optimizer_step_pre_hook(Engine.begin_update)
+register_optimizer_step_post_hook(Engine.end_update)
+
+
+def gather(ranks: _native.Ranks, call: str, name: str, whole: torch.Tensor, own: slice) -> None:
+    """Collective. Fills in the other ranks' parts of a flat tensor on the CPU."""
+    width = whole.element_size()
+    ranks.gather(call, name, whole.view(torch.uint8), width * own.start, width * own.stop)
+
+
+def all_values(ranks: _native.Ranks, call: str, name: str, mine: torch.Tensor) -> torch.Tensor:
+    """Collective. Each rank's tensor, stacked on the CPU."""
+    with plain_tensors():
+        values = mine.cpu().expand(ranks.size, *mine.shape).contiguous()
+        if ranks.size > 1 and mine.numel() > 0:
+            own = slice(ranks.rank * mine.numel(), (ranks.rank + 1) * mine.numel())
+            gather(ranks, call, name, values.view(-1), own)
+        return values
+
+
+def on_any_rank(ranks: _native.Ranks, call: str, flags: Iterable[object]) -> list[bool]:
+    """Collective. For each flag, whether it is true on some rank."""
+    mine = [bool(each) for each in flags]
+    if ranks.size == 1:
+        return mine
+    with plain_tensors():
+        return all_values(ranks, call, "", torch.tensor(mine, device="cpu")).any(0).tolist()
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """It also notices a write through `.data` or a pointer, which PyTorch does not count."""
+    with plain_tensors():
+        data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+        whole_rows = len(data) - len(data) % 4096
+        sums = [data[whole_rows:].long()]
+        if whole_rows:
+            aligned = data[:whole_rows].clone() if data.storage_offset() % 8 else data[:whole_rows]
+            table = aligned.view(torch.int64).view(-1, 512)
+            sums += [table.sum(0), table.sum(1)]
+        return hash(tuple(torch.cat(sums).tolist()))

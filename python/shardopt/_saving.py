@@ -1,0 +1,109 @@
+"""What a checkpoint holds for Python, beside the engine's tensors and the buffers."""
+
+import contextlib
+import io
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardopt import _groups, _native
+from shardopt._model import ShardedModel
+from shardopt._native import FileError, UsageError
+from shardopt._rules import OwnStep, Update
+
+#: Each rank's array with the modules' extra state, and an outline of the optimizer's own.
+_ARRAY = "python"
+
+
+def _dumps(value: dict[str, Any], what: str) -> bytes:
+    file = io.BytesIO()
+    try:
+        torch.save(value, file)
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except (pickle.PickleError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"save: {what} must be made of tensors, numbers, strings, lists and dictionaries, "
+            "so that it loads safely"
+        ) from error
+    return file.getvalue()
+
+
+def _loads(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def pack_state(state: Any, settings: dict[str, Any]) -> bytes:
+    return state if isinstance(state, bytes) else _dumps({"state": state, "optimizer": settings}, "state")
+
+
+def unpack_state(data: bytes) -> dict[str, Any]:
+    """A C++ trainer's state is bytes of its own."""
+    if data.startswith(b"PK\x03\x04"):
+        with contextlib.suppress(RuntimeError, pickle.PickleError):
+            value = _loads(data)
+            if isinstance(value, dict) and set(value) == {"state", "optimizer"}:
+                return value
+    return {"state": data or None}
+
+
+def pack_arrays(update: Update) -> dict[str, torch.Tensor]:
+    model = update.model
+    outline, arrays = update.to_arrays() if isinstance(update, OwnStep) else (None, {})
+    rest = {"extra": model.buffers.extra_states(), "wide": sorted(model.wide), "own": outline}
+    data = _dumps(rest, "the optimizer's state and the modules' extra state")
+    return arrays | {_ARRAY: torch.frombuffer(bytearray(data), dtype=torch.uint8)}
+
+
+def _read(folder: Path, rank: int) -> dict[str, Any] | None:
+    """None if C++ saved it, or an earlier release."""
+    try:
+        return _loads(_native.read_saved_array(folder, rank, _ARRAY))  # type: ignore[no-any-return]
+    except FileError:
+        return None
+
+
+def saved_rules(model: ShardedModel, run: Path, step: int | None) -> tuple[dict[str, str], bool]:
+    """Collective. By name, the rules of the checkpoint that `resume` will try first.
+
+    With them, whether it is from before a user's optimizer could run itself.
+    """
+    file = io.BytesIO()
+    found: tuple[dict[str, str], bool] = {}, False
+    if model.engine.ranks.rank == 0:
+        with contextlib.suppress(FileError):  # `resume` will say why.
+            folder, rules = _native.first_checkpoint(run, step)
+            found = rules, _read(folder, 0) is None
+    torch.save(found, file)
+    return _loads(model.engine.ranks.broadcast("resume", file.getvalue()))  # type: ignore[no-any-return]
+
+
+def rules_to_continue(update: OwnStep, saved: dict[str, str], is_old: bool) -> list[str] | None:
+    """The groups' rules, if kernels made the checkpoint. Only they can use its moments."""
+    known, rules = update.model.by_tensor, []
+    for group in update.holder.param_groups:
+        names = [known[each].name for each in group["params"] if each in known]
+        rules.append(next((_groups.SAVED_RULES.get(saved[name]) for name in names if name in saved), None))
+    if (first := next(filter(None, rules), None)) is None:
+        return None
+    groups = update.holder.param_groups
+    if not is_old or not all(set(_groups.DEFAULTS[first]) <= set(group) for group in groups):
+        raise FileError(
+            f"the checkpoint has the moments of the rule {first}, and not those of "
+            f"{type(update.holder).__name__}. To take only its weights, give it to load_weights"
+        )
+    return [first] * len(groups)
+
+
+def unpack_arrays(update: Update, found: _native.Resumed) -> None:
+    model, ranks = update.model, len(found.states)
+    own = _read(found.folder, model.engine.ranks.rank % ranks)
+    if own is None:
+        return
+    model.buffers.set_extra_states(own["extra"])
+    model.wide |= set(own["wide"])
+    model.widen()
+    if isinstance(update, OwnStep) and own["own"] is not None:
+        outlines = [_loads(_native.read_saved_array(found.folder, each, _ARRAY))["own"] for each in range(ranks)]
+        update.from_arrays(outlines, found.folder, found.missing)

@@ -1,0 +1,162 @@
+"""An optimizer's `state`, which is the engine's moments or that of the user's own optimizer."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardopt import _native
+from shardopt._model import ShardedModel
+from shardopt._native import UsageError
+from shardopt._params import Param
+from shardopt._sources import Owned, Slot
+from shardopt._tensor import ShardedTensor, shard_like
+from shardopt._torch_private import plain_tensors, tree_map_only
+
+State = dict[Any, dict[str, Any]]
+
+
+def whole_on_cpu(value: Any) -> Any:
+    """Collective. A copy in which no tensor is sharded."""
+    with plain_tensors():
+        return tree_map_only(
+            torch.Tensor,
+            lambda each: each.whole().cpu() if isinstance(each, ShardedTensor) else each.clone(),
+            value,
+        )
+
+
+class Moments:
+    """Shows the engine's moments as PyTorch's optimizers show theirs, and takes changes back."""
+
+    def __init__(self, model: ShardedModel) -> None:
+        self._model = model
+        self._shown: dict[Param, tuple[dict[str, Any], int]] = {}
+
+    def show(self, state: State, params: list[Param]) -> None:
+        native = self._model.engine.native
+        for param in params:
+            count = native.update_count(param.index)
+            names = native.moment_names(param.index)
+            entry = self._shown[param][0] if param in self._shown else {}
+            if count == 0 or not names:
+                self._shown.pop(param, None)
+                state.pop(param.tensor, None)
+                continue
+            with plain_tensors():
+                if list(entry)[1:] != names:
+                    entry = {"step": torch.zeros((), dtype=torch.float64, device="cpu")}
+                    entry |= {name: ShardedTensor.dense(Slot(param, name), param.shape) for name in names}
+                entry["step"].fill_(count)
+            state[param.tensor].update(entry)
+            self._shown[param] = entry, count
+
+    def take(self, state: State, params: list[Param]) -> None:
+        """Collective if the user has removed or replaced something."""
+        native, changed = self._model.engine.native, []
+        for old in [each for each in self._shown if each.index < 0]:  # It was sharded anew.
+            del self._shown[old]
+            state.pop(old.tensor, None)
+            self.show(state, [each for each in params if each.tensor is old.tensor])
+        for param in params:
+            given = state.get(param.tensor, {})
+            entry, count = self._shown.get(param, ({}, 0))
+            names = native.moment_names(param.index) if given or entry else []
+            for name in [name for name in names if given.get(name) is not entry.get(name)]:
+                target = ShardedTensor.dense(Slot(param, name), param.shape)
+                with plain_tensors():
+                    target.zero_() if given.get(name) is None else target.copy_(given[name])
+                changed.append(param)
+            # SGD has no count, and the engine's only says that there is a moment.
+            wanted = int(given.get("step", count or 1)) if given else 0
+            if names and wanted != count:
+                native.set_update_count(param.index, wanted)
+                changed.append(param)
+        self.show(state, changed)
+
+    def require_fit(self, param: Param, entry: Mapping[str, Any], wanted: list[str]) -> None:
+        given = [name for name, each in entry.items() if name not in ("step", "ema") and each is not None]
+        if given and set(given) != set(wanted):
+            raise UsageError(
+                f"'{param.name}' was saved with the moments {sorted(given)}, "
+                f"but its rule has {wanted}"
+            )
+        for name in given:
+            if entry[name].shape != param.shape:
+                raise UsageError(
+                    f"'{param.name}' has shape {list(param.shape)}, "
+                    f"but its moments have {list(entry[name].shape)}"
+                )
+
+
+def shard_state(model: ShardedModel, optimizer: torch.optim.Optimizer) -> None:
+    """Keeps only this rank's part of each whole tensor that has its parameter's shape."""
+    for tensor, entry in optimizer.state.items():
+        param = model.by_tensor.get(tensor) if isinstance(tensor, nn.Parameter) else None
+        if param is None or param.partition.is_replicated or param.shape.numel() == 1:
+            continue
+        for name, value in entry.items():
+            if type(value) is torch.Tensor and value.shape == param.shape:
+                entry[name] = ShardedTensor.dense(shard_like(param.weight, value), param.shape)
+
+
+def to_arrays(value: Any, rank: int) -> tuple[Any, dict[str, torch.Tensor]]:
+    """This rank's bytes of the tensors in `value`, and `value` with a note in place of each."""
+    arrays: dict[str, torch.Tensor] = {}
+    count = 0
+
+    def note(tensor: torch.Tensor) -> dict[str, Any]:
+        nonlocal count
+        count += 1
+        if isinstance(tensor, ShardedTensor) and tensor.is_dense:
+            part, first = tensor.source.local(), tensor.source.partition.own.start
+            is_own = rank == 0 or not tensor.source.partition.is_replicated
+        else:
+            part = tensor.whole() if isinstance(tensor, ShardedTensor) else tensor
+            first, is_own = 0, rank == 0
+        size = part.numel() if is_own else 0
+        if size > 0:
+            arrays[str(count)] = part.detach().contiguous().view(-1).view(torch.uint8)
+        described = {"array": str(count), "dtype": tensor.dtype, "shape": list(tensor.shape)}
+        return {_NOTE: described | {"own": (first, first + size), "is_cuda": tensor.is_cuda}}
+
+    with plain_tensors():
+        return tree_map_only(torch.Tensor, note, value), arrays
+
+
+_NOTE = "shardopt array"
+
+
+def from_arrays(by_rank: list[Any], folder: Path, param: Param | None, device: torch.device) -> Any:
+    """The reverse, from all ranks' results. Of what has the shape of `param`, it reads a shard."""
+    first = by_rank[0]
+    if isinstance(first, dict) and _NOTE in first:
+        return _read([each[_NOTE] for each in by_rank], folder, param, device)
+    if isinstance(first, dict):
+        return {key: from_arrays([each[key] for each in by_rank], folder, param, device) for key in first}
+    if isinstance(first, list | tuple):
+        members = zip(*by_rank, strict=True)
+        return type(first)(from_arrays(list(each), folder, param, device) for each in members)
+    return first
+
+
+def _read(
+    notes: list[dict[str, Any]], folder: Path, param: Param | None, device: torch.device
+) -> torch.Tensor:
+    shape, dtype = torch.Size(notes[0]["shape"]), notes[0]["dtype"]
+    if param is not None and (shape != param.shape or math.prod(shape) == 1):
+        param = None
+    own = param.partition.own if param else slice(0, shape.numel())
+    values = torch.empty(own.stop - own.start, dtype=dtype, device="cpu")
+    for rank, note in enumerate(notes):
+        start, stop = max(own.start, note["own"][0]), min(own.stop, note["own"][1])
+        if start < stop:
+            data = bytearray(_native.read_saved_array(folder, rank, note["array"]))
+            saved = torch.frombuffer(data, dtype=dtype)[start - note["own"][0] :]
+            values[start - own.start : stop - own.start] = saved[: stop - start]
+    if param is None or param.partition.is_replicated:
+        return values.view(shape).to(device if param or notes[0]["is_cuda"] else "cpu")
+    return ShardedTensor.dense(Owned(param.weight, values.to(device)), shape)
