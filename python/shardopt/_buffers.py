@@ -9,7 +9,13 @@ from torch import nn
 
 from shardopt import _native
 from shardopt._engine import all_values, checksum
-from shardopt._torch_private import has_own_memory, is_persistent, own_buffers, own_parameters, version
+from shardopt._torch_private import (
+    has_own_memory,
+    is_persistent,
+    own_buffers,
+    own_parameters,
+    version,
+)
 from shardopt._units import is_shardable, walk
 
 #: By name: the type as safetensors names it, the shape, the bytes, and whether it is a parameter.
@@ -92,13 +98,22 @@ class Buffers:
         # A rank may have made a cache that the others lack, so even one with none takes part.
         small = [each for each in buffers.values() if 0 < each.numel() <= 1 << 16]
         large = [each for each in buffers.values() if each.numel() > 1 << 16]
-        packed = [each.resolve_conj().flatten().contiguous().view(torch.uint8).to(small[0].device) for each in small]
+        packed = [
+            each.resolve_conj().flatten().contiguous().view(torch.uint8).to(small[0].device)
+            for each in small
+        ]
         mine = hash(tuple(map(checksum, [torch.cat(packed), *large] if packed else large)))
-        if len(all_values(self._ranks, "buffers", "", torch.tensor(mine, device="cpu")).unique()) == 1:
+        if (
+            len(all_values(self._ranks, "buffers", "", torch.tensor(mine, device="cpu")).unique())
+            == 1
+        ):
             return
         file = io.BytesIO()
         is_root = self._ranks.rank == 0
-        torch.save({path: each for path, each in buffers.items() if is_root and path not in self.unset}, file)
+        torch.save(
+            {path: each for path, each in buffers.items() if is_root and path not in self.unset},
+            file,
+        )
         data = self._ranks.broadcast("buffers", file.getvalue())
         for path, given in torch.load(io.BytesIO(data), "cpu", weights_only=True).items():
             if not is_root and path in buffers and buffers[path].shape == given.shape:

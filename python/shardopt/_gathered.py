@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import nn
+from torch.utils.dlpack import from_dlpack
 
 from shardopt._engine import checksum, on_any_rank
 from shardopt._model import ShardedModel
@@ -39,7 +40,9 @@ def gathered(model: ShardedModel, ema: bool) -> Iterator[None]:
         "gathered",
         [is_root and each in last and checksum(last[each]) != sums[each] for each in model.params],
     )
-    for param in [param for param, is_changed in zip(model.params, changed, strict=True) if is_changed]:
+    for param in [
+        param for param, is_changed in zip(model.params, changed, strict=True) if is_changed
+    ]:
         _keep_writes(model, param, last.get(param), ema)
 
 
@@ -47,7 +50,7 @@ def _keep_writes(model: ShardedModel, param: Param, now: torch.Tensor | None, em
     """A cast such as `model.half()` is no write, so elements that were only rounded stay."""
     native = model.engine.native
     read = native.ema_weight if ema and param.is_trained else native.master_weight
-    masters = torch.from_dlpack(read(param.index))
+    masters = from_dlpack(read(param.index))
     is_written = False
     if model.engine.ranks.rank == 0 and now is not None:
         written = now.cpu() != masters.to(param.dtype).to(now.dtype)
@@ -91,7 +94,8 @@ def _stand_in(param: Param, values: torch.Tensor) -> nn.Parameter:
     vars(stand_in).update({key: each for key, each in vars(param.tensor).items() if key != KEY})
     if stand_in.requires_grad:
         stand_in.register_post_accumulate_grad_hook(functools.partial(_pass_on, weakref.ref(param)))
-    return stand_in.requires_grad_(param.tensor.requires_grad)
+    stand_in.requires_grad_(param.tensor.requires_grad)
+    return stand_in
 
 
 def _pass_on(reference: "weakref.ref[Param]", stand_in: torch.Tensor) -> None:

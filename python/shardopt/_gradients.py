@@ -46,7 +46,7 @@ def _sums(param: Param) -> torch.Tensor:
 
 
 class Used(Owned):
-    """The sums that a step has applied. They are copied only if the engine needs their room first."""
+    """The sums that a step has applied. They are copied only if the engine needs their room."""
 
     def __init__(self, param: Param, factor: float) -> None:
         super().__init__(Slot(param, "gradient"), _sums(param))
@@ -98,9 +98,12 @@ class Gradients:
         """As `param.grad = values`."""
         if values is None and not param.has_gradient and not param.is_in_sums:
             return
-        if isinstance(values, ShardedTensor) and isinstance(values.source, Gradient):
-            if values.source.param is param and values.source.version[0] == param.round:
-                return  # As in `param.grad *= 2`.
+        source = values.source if isinstance(values, ShardedTensor) else None
+        if isinstance(source, Gradient) and (source.param, source.version[0]) == (
+            param,
+            param.round,
+        ):
+            return  # As in `param.grad *= 2`.
         if values is not None:
             if values.shape != param.shape:
                 raise UsageError(
@@ -251,7 +254,10 @@ class Gradients:
             for param in self.params:
                 if param.carried is not None:
                     sums, carried = _sums(param), param.carried
-                    sums.add_(in_partition(carried, param.partition).to(sums.device), alpha=1 / self._factor)
+                    sums.add_(
+                        in_partition(carried, param.partition).to(sums.device),
+                        alpha=1 / self._factor,
+                    )
                     self.engine.native.set_has_gradient(param.index, True)
                     param.carried, param.is_in_sums = None, True
 

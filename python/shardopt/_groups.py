@@ -53,7 +53,13 @@ _CLASSES = {
 _KNOWN_KEYS = {*_SETTINGS, *_UNSUPPORTED, "foreach", "fused", "capturable"}
 _KNOWN_KEYS |= {"decoupled_weight_decay", "bias_correction"}
 #: The engine's names for them, which checkpoints have.
-SAVED_RULES = {"Adam": "adamw", "Adam8bit": "adam8bit", "Sgd": "sgd", "Lion": "lion", "Muon": "muon"}
+SAVED_RULES = {
+    "Adam": "adamw",
+    "Adam8bit": "adam8bit",
+    "Sgd": "sgd",
+    "Lion": "lion",
+    "Muon": "muon",
+}
 
 
 def rule_named(name: Any) -> str:
@@ -73,7 +79,7 @@ def rules_of(optimizer: torch.optim.Optimizer) -> list[str] | None:
         return None
     if any(getattr(optimizer, mode, False) for mode in ("adam_w_mode", "adamw_mode")):
         rule = "adamw"
-    groups = [
+    groups: list[Group] = [
         group | {"rule": "adamw" if group.get("decoupled_weight_decay") else rule}
         for group in optimizer.param_groups
     ]
@@ -84,7 +90,9 @@ def rules_of(optimizer: torch.optim.Optimizer) -> list[str] | None:
             numbers_of(group)
     except UsageError:
         return None
-    is_in_range = all(each.get("eps", 1) >= 1e-37 and each.get("momentum", 0) < 1 for each in groups)
+    is_in_range = all(
+        each.get("eps", 1) >= 1e-37 and each.get("momentum", 0) < 1 for each in groups
+    )
     return [group["rule"] for group in groups] if is_in_range else None
 
 

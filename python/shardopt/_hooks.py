@@ -32,7 +32,7 @@ class _Attached:
         self._function = function
         self._in_a_copy = in_a_copy
 
-    @torch.compiler.disable(reason="shardopt opens and closes a unit here. Compile the units")  # type: ignore[misc]
+    @torch.compiler.disable(reason="shardopt opens and closes a unit here. Compile the units")  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any) -> Any:
         return self._function(*args)
 
@@ -57,7 +57,9 @@ class Hooks:
     ) -> None:
         self.remove()
         entries = {
-            module: Entry(module, [units[each.module] for each in needs], module in division.outermost)
+            module: Entry(
+                module, [units[each.module] for each in needs], module in division.outermost
+            )
             for module, needs in division.needs.items()
         }
         engine = self._passes.engine
@@ -94,7 +96,7 @@ class Hooks:
         ]
 
     def _fill_state_dict(self, module: nn.Module, state: Any, prefix: str, _: Any) -> None:
-        """Gathers the entries now, so that a rank can save them alone. Tied weights share theirs."""
+        """Gathers the entries, so that a rank can save them alone. Tied weights share theirs."""
         for name, tensor in own_parameters(module).items():
             param, entry = param_of(tensor), state.get(prefix + name)
             if param is None or not isinstance(entry, ShardedTensor) or self._passes.is_gathered:

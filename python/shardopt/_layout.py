@@ -1,6 +1,6 @@
 """Builds the engine for a model as it is now, and moves an earlier engine's state into it.
 
-That is how a model may change after `shard`: a weight is unfrozen, a head replaced or a group added.
+So a model may change after `shard`: a weight is unfrozen, a head replaced or a group added.
 """
 
 from collections.abc import Iterator

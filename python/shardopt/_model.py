@@ -1,6 +1,7 @@
 """Joins the user's modules to an engine, and follows them when they change."""
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -55,6 +56,7 @@ class ShardedModel:
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._syncs_gradients = True
         self._buffers_may_differ = False
+        self._unset: list[Param] = []
 
         self.lay_out()
         self.buffers.materialize()
@@ -82,7 +84,7 @@ class ShardedModel:
             (prefix, name, id(tensor), param_of(tensor) is None)
             for prefix, module in walk(self.roots)
             for name, tensor in own_parameters(module).items()
-            if tensor is not None and is_shardable(tensor) or isinstance(tensor, ShardedTensor)
+            if (tensor is not None and is_shardable(tensor)) or isinstance(tensor, ShardedTensor)
         ]
 
     def _grouping(self) -> list[Any]:
@@ -131,7 +133,9 @@ class ShardedModel:
         for _, module in walk(self.roots):
             for tensor in own_parameters(module).values():
                 if isinstance(tensor, ShardedTensor):  # A parameter made of a clone.
-                    torch.utils.swap_tensors(tensor, nn.Parameter(tensor.whole(), tensor.requires_grad))
+                    torch.utils.swap_tensors(
+                        tensor, nn.Parameter(tensor.whole(), tensor.requires_grad)
+                    )
         with together(ranks, "shard"):
             plan = self._plan(wanted or set())
             specs = plan.division.params
@@ -249,7 +253,9 @@ class ShardedModel:
             [each.needs_fp32 for each in params],
         ]
         if is_agreed := self._syncs_gradients or self.engine.stage >= 2:
-            agreed = iter(on_any_rank(self.engine.ranks, "end of backward", sum(flags, [])))
+            agreed = iter(
+                on_any_rank(self.engine.ranks, "end of backward", itertools.chain(*flags))
+            )
             flags = [[next(agreed) for _ in params] for _ in flags]
         waiting = []
         for param, is_in_sums, is_waiting, needs_fp32 in zip(params, *flags, strict=True):
@@ -311,7 +317,9 @@ class ShardedModel:
 
     def widen(self) -> None:
         """Collective. Each use of a narrow parameter in fp32 is right, but gathers it."""
-        if self._may_widen and any(each.is_narrow and each.name in self.wide for each in self.params):
+        if self._may_widen and any(
+            each.is_narrow and each.name in self.wide for each in self.params
+        ):
             try:
                 self.lay_out()
             except _native.MemoryError:
@@ -353,7 +361,8 @@ def _require_own(plan: Plan, known: dict[torch.Tensor, Param]) -> None:
             if tensor not in known:
                 raise UsageError(f"'{name}' is sharded already")
         elif not tensor.is_meta:
-            if (other := starts.setdefault((tensor.device, tensor.data_ptr()), name)) != name:
+            other = starts.setdefault((tensor.device, tensor.data_ptr()), name)
+            if other != name:
                 raise UsageError(
                     f"'{other}' and '{name}' share their memory, and would come apart. "
                     "Make them one parameter, as in `head.weight = embedding.weight`"

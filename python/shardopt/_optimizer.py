@@ -114,7 +114,7 @@ class Optimizer(torch.optim.Optimizer):
         )
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+    def param_groups(self) -> list[dict[str, Any]]:
         return self._holder.param_groups
 
     @param_groups.setter
@@ -122,7 +122,7 @@ class Optimizer(torch.optim.Optimizer):
         self._holder.param_groups = groups
 
     @property
-    def state(self) -> Any:  # type: ignore[override]
+    def state(self) -> Any:
         return self._holder.state
 
     @state.setter
@@ -179,7 +179,9 @@ class Optimizer(torch.optim.Optimizer):
         note_step(self)
         self._follow_config_schedule()
         bad = None if result.non_finite is None else model.params[result.non_finite].name
-        return StepResult(result.applied, norm, float(rate), result.loss_scale, result.step, bad), loss
+        return StepResult(
+            result.applied, norm, float(rate), result.loss_scale, result.step, bad
+        ), loss
 
     def _require_plain_step(self) -> None:
         model = self._model
@@ -189,7 +191,9 @@ class Optimizer(torch.optim.Optimizer):
                 "in fp16, call opt.backward(loss) in place of loss.backward(): "
                 "it applies the loss scale. A GradScaler serves too"
             )
-        if any(each not in model.by_tensor and each.grad is not None for each in self._update.tensors):
+        if any(
+            each not in model.by_tensor and each.grad is not None for each in self._update.tensors
+        ):
             raise UsageError(
                 "a parameter of the optimizer has a gradient, but is no longer in the model"
             )
@@ -209,13 +213,15 @@ class Optimizer(torch.optim.Optimizer):
             super().zero_grad(set_to_none=False)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Its parameters must be in the model. The next backward pass or step makes room for them."""
+        """Its parameters must be in the model. The next pass or step makes room for them."""
         if not self._is_built:
             return
         if isinstance(self._update, Kernels):
             first, (given,) = self.param_groups[0], _groups.as_groups([param_group])
             rule = _groups.rule_named(given.get("rule", first["rule"]))
-            known = {key: self.defaults[key] for key in _groups.DEFAULTS[rule] if key in self.defaults}
+            known = {
+                key: self.defaults[key] for key in _groups.DEFAULTS[rule] if key in self.defaults
+            }
             _groups.complete([given], rule, known if rule == first["rule"] else {}, {}, bool)
             given["rule"] = rule
             _groups.numbers_of(given)
@@ -231,7 +237,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _scheduled_rates(self) -> list[float]:
         return [
-            self._settings.options.scheduled_rate(self.step_count, rate, group.get("rule") == "muon")
+            self._settings.options.scheduled_rate(
+                self.step_count, rate, group.get("rule") == "muon"
+            )
             for rate, group in zip(self._peak_rates or [], self.param_groups, strict=False)
         ]
 
@@ -361,7 +369,9 @@ class Optimizer(torch.optim.Optimizer):
         _saving.unpack_arrays(self._update, found)
         saved = [_saving.unpack_state(data) for data in found.states]
         groups = saved[0].get("optimizer", {}).get("param_groups", [])
-        if [each.get("rule") for each in groups] == [each.get("rule") for each in self.param_groups]:
+        if [each.get("rule") for each in groups] == [
+            each.get("rule") for each in self.param_groups
+        ]:
             self._load_settings(groups)
         if isinstance(self._update, Kernels):
             self._update.show_state()
@@ -374,7 +384,9 @@ class Optimizer(torch.optim.Optimizer):
     def _prepare_for(self, saved_rules: dict[str, str], is_old: bool) -> None:
         """Makes room for all moments of a checkpoint."""
         model, update = self._model, self._update
-        if isinstance(update, OwnStep) and (rules := _saving.rules_to_continue(update, saved_rules, is_old)):
+        if isinstance(update, OwnStep) and (
+            rules := _saving.rules_to_continue(update, saved_rules, is_old)
+        ):
             for group, rule in zip(self.param_groups, rules, strict=True):
                 group["rule"] = rule
             self.state.clear()
@@ -562,7 +574,9 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def units(self) -> dict[str, list[str]]:
         """The names of each unit's parameters."""
-        return {unit.name: [param.name for param in unit.params] for unit in self._model.units.values()}
+        return {
+            unit.name: [param.name for param in unit.params] for unit in self._model.units.values()
+        }
 
     @property
     def config(self) -> str | None:

@@ -163,7 +163,7 @@ def _require_no_statistics(name: str, args: Any) -> None:
             )
 
 
-@torch.compiler.disable(reason="shardopt gathers a weight for this use")  # type: ignore[misc]
+@torch.compiler.disable(reason="shardopt gathers a weight for this use")  # type: ignore[untyped-decorator]
 def _use(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = _name_of(function)
     with without_subclass_hooks():
@@ -214,14 +214,14 @@ def _use_lease(function: Any, name: str, args: Any, kwargs: Any, ours: list[Trac
     return result
 
 
-def _sharded(tensor: Tracked) -> ShardedTensor:
+def _sharded(tensor: torch.Tensor) -> ShardedTensor:
     param: Param = vars(tensor)[KEY]
     if tensor is param.tensor:
         return ShardedTensor.dense(param.weight, param.shape)
     return ShardedTensor.of(param.weight, tensor, dtype=param.dtype if param.is_narrow else None)
 
 
-def _ordinary(tensor: Tracked) -> torch.Tensor:
+def _ordinary(tensor: torch.Tensor) -> torch.Tensor:
     param: Param = vars(tensor)[KEY]
     with without_subclass_hooks():
         values = _sharded(tensor).whole()
@@ -246,7 +246,7 @@ class _Gathered(torch.autograd.Function):
         pass
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return gradient, None
 
 
@@ -298,7 +298,7 @@ def _use_masters(function: Any, name: str, args: Any, kwargs: dict[str, Any]) ->
 
 def _written(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Tracked]:
     if operators := private.operators_of(function):
-        targets = [private.written_arguments(each, args, kwargs) for each in operators]
+        targets: list[Any] = [private.written_arguments(each, args, kwargs) for each in operators]
     elif not _may_write(name, kwargs):
         return []
     elif kwargs.get("out") is not None:
@@ -314,7 +314,9 @@ def _write(function: Any, name: str, args: Any, kwargs: Any, written: list[Track
     if kwargs.get("max_norm") is not None:
         with torch.no_grad():
             rows = args[0].contiguous()
-            torch.embedding_renorm_(_sharded(args[1]), rows, kwargs["max_norm"], kwargs["norm_type"])
+            torch.embedding_renorm_(
+                _sharded(args[1]), rows, kwargs["max_norm"], kwargs["norm_type"]
+            )
         return _use(function, args, kwargs | {"max_norm": None})
 
     is_autograd_off = getattr(function, "__module__", None) in (
@@ -329,7 +331,9 @@ def _write(function: Any, name: str, args: Any, kwargs: Any, written: list[Track
         )
     standing = {id(each): _sharded(each) for each in written}
     given = tree_map_only(
-        Tracked, lambda each: standing[id(each)] if id(each) in standing else _sharded(each), (args, kwargs)
+        Tracked,
+        lambda each: standing[id(each)] if id(each) in standing else _sharded(each),
+        (args, kwargs),
     )
     result = function(*given[0], **given[1])
     with plain_tensors():
@@ -339,7 +343,7 @@ def _write(function: Any, name: str, args: Any, kwargs: Any, written: list[Track
     return next((each for each in written if standing[id(each)] is result), result)
 
 
-def _gradient(tensor: Tracked) -> torch.Tensor | None:
+def _gradient(tensor: torch.Tensor) -> torch.Tensor | None:
     """Within a hook it is this rank's own, as under DDP."""
     param: Param = vars(tensor)[KEY]
     is_local = tensor is not param.tensor or private.is_compiler_at_work()
@@ -348,7 +352,7 @@ def _gradient(tensor: Tracked) -> torch.Tensor | None:
     return param.passes.gradients.of(param)
 
 
-def _set(function: Any, tensor: Tracked, value: Any = None) -> None:
+def _set(function: Any, tensor: torch.Tensor, value: Any = None) -> None:
     param: Param = vars(tensor)[KEY]
     attribute = function.__self__.__name__
     if attribute == "data":
@@ -364,7 +368,7 @@ def _set(function: Any, tensor: Tracked, value: Any = None) -> None:
         param.passes.gradients.replace(param, value)
 
 
-def _set_data(tensor: Tracked, values: torch.Tensor) -> None:
+def _set_data(tensor: torch.Tensor, values: torch.Tensor) -> None:
     if values is tensor:
         return
     param, target = vars(tensor)[KEY], _sharded(tensor)
@@ -374,5 +378,5 @@ def _set_data(tensor: Tracked, values: torch.Tensor) -> None:
     elif param.stand_in is not None:
         param.stand_in.data = values.whole() if isinstance(values, ShardedTensor) else values
     else:
-        # As in `model.half()` or a resized embedding. The next backward pass or step shards it anew.
+        # As in `model.half()` or a resized embedding. The next pass or step shards it anew.
         param.release(values.whole() if isinstance(values, ShardedTensor) else values)

@@ -90,11 +90,13 @@ class Param:
 
     def _replace_storage(self) -> None:
         tensor, device, is_first = self.tensor, self.engine.device, self._storage is None
-        self._storage = private.empty_storage(self.shape.numel() * self.shown_dtype.itemsize, device)
+        self._storage = private.empty_storage(
+            self.shape.numel() * self.shown_dtype.itemsize, device
+        )
         with without_subclass_hooks():
             gradient, tensor.grad = tensor.grad, None
             empty = torch.empty(0, dtype=self.shown_dtype, device=device)
-            empty.set_(self._storage, 0, self.shape)
+            empty.set_(self._storage, 0, self.shape)  # type: ignore[call-overload]
             if tensor.is_meta:
                 attributes = dict(vars(tensor))
                 torch.utils.swap_tensors(

@@ -154,7 +154,9 @@ class Passes:
         if backward_task() != -1:
             return None
         return tree_map_only(
-            torch.Tensor, lambda each: each.float() if each.dtype == self._autocast else each, output
+            torch.Tensor,
+            lambda each: each.float() if each.dtype == self._autocast else each,
+            output,
         )
 
     def _pop(self) -> None:
@@ -346,6 +348,8 @@ def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
         elif dataclasses.is_dataclass(value):
             members = [getattr(value, each.name, None) for each in dataclasses.fields(value)]
         else:
-            members = [each for each in getattr(value, "__dict__", {}).values() if torch.is_tensor(each)]
+            members = [
+                each for each in getattr(value, "__dict__", {}).values() if torch.is_tensor(each)
+            ]
         for each in members:
             yield from _tensors_in(each, seen)

@@ -65,7 +65,11 @@ class Update:
         updated = [param for param in self.model.params if param.is_in_sums]
         try:
             result = self.model.engine.native.step(
-                [*rates, 0], weight, options.max_grad_norm, options.skip_above_norm, options.tensor_norms
+                [*rates, 0],
+                weight,
+                options.max_grad_norm,
+                options.skip_above_norm,
+                options.tensor_norms,
             )
         except _native.DivergenceError:
             gradients.note_step({})
@@ -210,7 +214,9 @@ class OwnStep(Update):
         norm = gradients.norm(self._others())
         factor = 1.0
         if options.weight is not None:
-            total = float(all_values(ranks, "step", "", torch.tensor(options.weight).double()).sum())
+            total = float(
+                all_values(ranks, "step", "", torch.tensor(options.weight).double()).sum()
+            )
             factor = ranks.size * gradients.share / total if total else math.inf
         norms.append(norm * factor)
         limit = math.inf if options.skip_above_norm is None else options.skip_above_norm
@@ -228,7 +234,9 @@ class OwnStep(Update):
     def to_arrays(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         """For a checkpoint, which goes by the parameters' names."""
         saved, known = dict(self._state_dict()), self.model.by_tensor
-        names = {index: known[each].name for index, each in enumerate(self.tensors) if each in known}
+        names = {
+            index: known[each].name for index, each in enumerate(self.tensors) if each in known
+        }
         saved["state"] = {names[key]: each for key, each in saved["state"].items() if key in names}
         return _state.to_arrays(saved, self.model.engine.ranks.rank)
 

@@ -35,7 +35,11 @@ def _loads(data: bytes) -> Any:
 
 
 def pack_state(state: Any, settings: dict[str, Any]) -> bytes:
-    return state if isinstance(state, bytes) else _dumps({"state": state, "optimizer": settings}, "state")
+    return (
+        state
+        if isinstance(state, bytes)
+        else _dumps({"state": state, "optimizer": settings}, "state")
+    )
 
 
 def unpack_state(data: bytes) -> dict[str, Any]:
@@ -84,7 +88,9 @@ def rules_to_continue(update: OwnStep, saved: dict[str, str], is_old: bool) -> l
     known, rules = update.model.by_tensor, []
     for group in update.holder.param_groups:
         names = [known[each].name for each in group["params"] if each in known]
-        rules.append(next((_groups.SAVED_RULES.get(saved[name]) for name in names if name in saved), None))
+        rules.append(
+            next((_groups.SAVED_RULES.get(saved[name]) for name in names if name in saved), None)
+        )
     if (first := next(filter(None, rules), None)) is None:
         return None
     groups = update.holder.param_groups
@@ -105,5 +111,8 @@ def unpack_arrays(update: Update, found: _native.Resumed) -> None:
     model.wide |= set(own["wide"])
     model.widen()
     if isinstance(update, OwnStep) and own["own"] is not None:
-        outlines = [_loads(_native.read_saved_array(found.folder, each, _ARRAY))["own"] for each in range(ranks)]
+        outlines = [
+            _loads(_native.read_saved_array(found.folder, each, _ARRAY))["own"]
+            for each in range(ranks)
+        ]
         update.from_arrays(outlines, found.folder, found.missing)

@@ -101,7 +101,14 @@ def shard(
             if optimizer is not None and value is not None:
                 raise UsageError(f"{name} would have no effect, since the optimizer has its own")
     return build(
-        model, groups if optimizer is None else optimizer, settings, host, ema=ema, loss_scale=loss_scale, units=units, device=device
+        model,
+        groups if optimizer is None else optimizer,
+        settings,
+        host,
+        ema=ema,
+        loss_scale=loss_scale,
+        units=units,
+        device=device,
     )
 
 
@@ -174,7 +181,11 @@ def _require_agreement(
     own["rule"] = rules[0] if rules else type(optimizer).__name__.lower()
     for name in ("rule", "lr", "beta1", "beta2", "eps", "weight_decay", "momentum"):
         written = settings.written(name)
-        if written and str(written[0]).lower() != str(own.get(name)) and written[0] != own.get(name):
+        if (
+            written
+            and str(written[0]).lower() != str(own.get(name))
+            and written[0] != own.get(name)
+        ):
             raise UsageError(
                 f"{written[1]} is {written[0]}, but the script's optimizer has {own.get(name)}. "
                 'Make them agree, or write "auto"'

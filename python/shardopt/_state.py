@@ -49,7 +49,9 @@ class Moments:
             with plain_tensors():
                 if list(entry)[1:] != names:
                     entry = {"step": torch.zeros((), dtype=torch.float64, device="cpu")}
-                    entry |= {name: ShardedTensor.dense(Slot(param, name), param.shape) for name in names}
+                    entry |= {
+                        name: ShardedTensor.dense(Slot(param, name), param.shape) for name in names
+                    }
                 entry["step"].fill_(count)
             state[param.tensor].update(entry)
             self._shown[param] = entry, count
@@ -78,7 +80,9 @@ class Moments:
         self.show(state, changed)
 
     def require_fit(self, param: Param, entry: Mapping[str, Any], wanted: list[str]) -> None:
-        given = [name for name, each in entry.items() if name not in ("step", "ema") and each is not None]
+        given = [
+            name for name, each in entry.items() if name not in ("step", "ema") and each is not None
+        ]
         if given and set(given) != set(wanted):
             raise UsageError(
                 f"'{param.name}' was saved with the moments {sorted(given)}, "
@@ -136,7 +140,10 @@ def from_arrays(by_rank: list[Any], folder: Path, param: Param | None, device: t
     if isinstance(first, dict) and _NOTE in first:
         return _read([each[_NOTE] for each in by_rank], folder, param, device)
     if isinstance(first, dict):
-        return {key: from_arrays([each[key] for each in by_rank], folder, param, device) for key in first}
+        return {
+            key: from_arrays([each[key] for each in by_rank], folder, param, device)
+            for key in first
+        }
     if isinstance(first, list | tuple):
         members = zip(*by_rank, strict=True)
         return type(first)(from_arrays(list(each), folder, param, device) for each in members)

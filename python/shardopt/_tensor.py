@@ -51,7 +51,9 @@ class ShardedTensor(torch.Tensor):
     ) -> "ShardedTensor":
         """`like` has the shape and strides, and says which of the source's elements it shows."""
         with plain_tensors():
-            tensor: ShardedTensor = private.wrapper(ShardedTensor, like, dtype or like.dtype, source.engine.device)
+            tensor: ShardedTensor = private.wrapper(
+                ShardedTensor, like, dtype or like.dtype, source.engine.device
+            )
         tensor.source, tensor._copy = source, copy or _Copy()
         return tensor
 
@@ -131,7 +133,7 @@ class ShardedTensor(torch.Tensor):
         """A rank can use the result alone."""
         return super().cpu(*args, **kwargs) if self.is_cuda else self.detach().prefetch()  # type: ignore[attr-defined]
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
@@ -166,7 +168,8 @@ class ShardedTensor(torch.Tensor):
         kwargs = kwargs or {}
         # In inference mode, PyTorch has not yet taken composite operators apart.
         if torch.is_inference_mode_enabled():
-            if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            result = op.decompose(*args, **kwargs)
+            if result is not NotImplemented:
                 return result
         return _handler(op)(op, args, kwargs)
 
@@ -360,7 +363,7 @@ def _elementwise(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _for_each(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    results = []
+    results: list[Any] = []
     for index in range(len(args[0])):
         row = [[each[index]] if isinstance(each, list) and each else each for each in args]
         result = _elementwise(op, row, kwargs) if _sharded_in(row) else op(*row, **kwargs)
@@ -385,7 +388,9 @@ def _norms(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for each in sharded:
             shard = _shard_of(each, each)
             parts.append(shard.to(torch.promote_types(shard.dtype, torch.float32)))
-        own = torch.stack([torch.linalg.vector_norm(each, order) if len(each) else each.sum() for each in parts])
+        own = torch.stack(
+            [torch.linalg.vector_norm(each, order) if len(each) else each.sum() for each in parts]
+        )
         source = sharded[0].source
         by_rank = all_values(source.engine.ranks, "norm", source.name, own).double()
         totals = by_rank.amax(0) if order == math.inf else by_rank.pow(order).sum(0).pow(1 / order)

@@ -20,7 +20,7 @@ try:
     _Operator, _Overloads = torch._ops.OpOverload, torch._ops.OpOverloadPacket
     no_torch_function = torch._C._disabled_torch_function_impl
     without_subclass_hooks = torch._C.DisableTorchFunctionSubclass
-    is_alias_of = torch._C._is_alias_of
+    is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
     #: The running backward pass, or -1.
     backward_task: Callable[[], int] = torch._C._current_graph_task_id
     #: False in `autograd.grad`, and with `inputs`.
@@ -29,16 +29,16 @@ try:
     after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
     #: The number of the next autograd node that this thread makes.
-    next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+    next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
     _c10d = torch._C._distributed_c10d
     _compile_context = torch._guards.CompileContext.try_get
     _functorch: Any = torch._C._functorch
     _without_transforms = torch._C._DisableFuncTorch
-    _storage_at = torch._C._construct_storage_from_data_pointer
+    _storage_at: Any = torch._C._construct_storage_from_data_pointer
     _forbid_access = torch._C._set_storage_data_ptr_access_error_msg
     _version = torch._C.TensorBase._version.__get__  # type: ignore[attr-defined]
-    _foreach_types: list[type] = _foreach_utils._foreach_supported_types
+    _foreach_types = _foreach_utils._foreach_supported_types
 except (AttributeError, ImportError) as error:
     raise ImportError(
         "shardopt is tested with PyTorch 2.11 to 2.16, "
@@ -118,9 +118,11 @@ def leaf_of(node: Any) -> torch.Tensor | None:
     return getattr(node, "variable", None)
 
 
-def wrapper(kind: type[torch.Tensor], like: torch.Tensor, dtype: torch.dtype, device: torch.device) -> Any:
+def wrapper(
+    kind: type[torch.Tensor], like: torch.Tensor, dtype: torch.dtype, device: torch.device
+) -> Any:
     """A tensor of that class with the shape and strides of `like`, and no memory."""
-    return torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+    return torch.Tensor._make_wrapper_subclass(
         kind, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
     )
 

@@ -111,7 +111,9 @@ def divide(roots: dict[str, nn.Module], chosen: set[nn.Module] | None) -> Divisi
         }
         needed = [unit for unit in chain if unit in owners]
         # A weight that is tied to one of another root belongs to that root.
-        needed += [unit for unit in division.units if unit in owners and unit.chain[0] is not chain[0]]
+        needed += [
+            unit for unit in division.units if unit in owners and unit.chain[0] is not chain[0]
+        ]
         if _is_called(module):
             division.needs[module] = needed
     return division

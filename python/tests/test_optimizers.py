@@ -33,7 +33,9 @@ class AdamW(optim.AdamW):
 
 
 @torch.library.custom_op("tests::vote", mutates_args=("votes", "weight"))
-def vote(gradient: torch.Tensor, votes: torch.Tensor, weight: torch.Tensor, by: torch.Tensor) -> None:
+def vote(
+    gradient: torch.Tensor, votes: torch.Tensor, weight: torch.Tensor, by: torch.Tensor
+) -> None:
     votes += (gradient * 30).clamp(-3, 3).to(torch.int8)
     weight.data -= votes * by
 

@@ -109,7 +109,9 @@ def test_the_users_own_hooks(on):
     layer.up.register_forward_hook(lambda _, __, out: seen.update(inner=out))
     layer.register_full_backward_hook(lambda _, given, __: seen.update(slope=given[0]))
     layer.up.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.cpu().clone(), lambda x: x.to(DEVICE)):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: x.cpu().clone(), lambda x: x.to(DEVICE)
+    ):
         loss = on.loss(model, 0) + seen["inner"].square().mean()
     loss.backward()
     optimizer.step()
@@ -194,7 +196,16 @@ class Attends(Layer):
         return self.cell(self.attention(x, x, x)[0])[0] + x
 
 
-UNUSUAL = (ByFunction, CachesView, Clamps, InPlace, Recomputed, GradInForward, Parametrized, Attends)
+UNUSUAL = (
+    ByFunction,
+    CachesView,
+    Clamps,
+    InPlace,
+    Recomputed,
+    GradInForward,
+    Parametrized,
+    Attends,
+)
 
 
 @same_as_plain(cases=[(each,) for each in UNUSUAL], tolerance=1e-4)
@@ -261,7 +272,9 @@ def test_layers_repeat_in_any_order(on):
 def test_parts_of_the_model_are_called_directly(on):
     model = Net()
     optimizer = on.shard(model)
-    (on.loss(model, 0) + model.head(model.layers[1](model.layers[0].norm(on.batch(1)))).sum()).backward()
+    (
+        on.loss(model, 0) + model.head(model.layers[1](model.layers[0].norm(on.batch(1)))).sum()
+    ).backward()
     optimizer.step()
     with torch.inference_mode():
         return values(model), model(on.batch(2)), model.layers[2].up(on.batch(2))

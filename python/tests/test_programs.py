@@ -171,4 +171,6 @@ def test_a_program(ranks, sharding, precision, optimizer, steps):
     # A last bit of a master may tip its rounding to bf16, which has 8 bits.
     tolerance = 1e-4 if precision == "fp32" else 2e-2
     with tempfile.TemporaryDirectory() as folder:
-        run(ranks, compare, play, Path(folder), precision, tolerance, [sharding], (optimizer, steps))
+        run(
+            ranks, compare, play, Path(folder), precision, tolerance, [sharding], (optimizer, steps)
+        )

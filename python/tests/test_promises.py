@@ -187,3 +187,19 @@ def test_a_state_dict_is_current_while_tensors_of_earlier_ones_are_held():
         train(opt, model, [step])
         held.append(model.state_dict()["embed.weight"])
         assert_close(held[-1], opt.master_weight("embed.weight"), 0)
+
+
+def test_a_plain_step_opens_each_unit_once_for_each_pass(monkeypatch):
+    model, opt = sharded()
+    train(opt, model, [0])
+    opened, original = [], shardopt._native.Optimizer.open
+
+    def noting(engine, unit, backward, ema):
+        opened.append((unit, backward))
+        return original(engine, unit, backward, ema)
+
+    monkeypatch.setattr(shardopt._native.Optimizer, "open", noting)
+    train(opt, model, [1])
+    assert sorted(opened) == [
+        (unit, way) for unit in range(len(opt.units)) for way in (False, True)
+    ]

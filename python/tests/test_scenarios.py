@@ -179,7 +179,7 @@ def train_with_average(rank):
     *_, optimizer, scheduler = accelerator.prepare(
         pipeline.unet, pipeline.text, optimizer, warm_up(optimizer)
     )
-    assert any("token_embedding" in name for name in sum(optimizer.sharded.units.values(), []))
+    assert any("token_embedding" in " ".join(each) for each in optimizer.sharded.units.values())
     train(accelerator, pipeline, optimizer, range(6), scheduler, clip=1)
     with accelerator.gathered(ema=True):
         return weights(pipeline.unet), pipeline.loss(

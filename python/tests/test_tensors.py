@@ -130,7 +130,9 @@ def test_one_rank_saves_a_state_dict_that_all_have_taken(on):
     on.train(model, on.shard(model), [0])
     state = model.state_dict()
     if on.rank == 0:
-        return safetensors.torch.load(safetensors.torch.save(state)), pickle.loads(pickle.dumps(state))
+        return safetensors.torch.load(safetensors.torch.save(state)), pickle.loads(
+            pickle.dumps(state)
+        )
     return True
 
 
