@@ -1,1 +1,1 @@
-#include "shardopt/detail/comm/links/links_impl.hpp"
+#include "shardopt/detail/comm/processes/transport_impl.hpp"

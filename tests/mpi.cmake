@@ -28,6 +28,7 @@ endfunction()
 
 add_mpi_job(conformance 1 2 3 6 17)
 add_mpi_job(no_hang 2 3)
+add_mpi_job(alone 3)
 add_mpi_job(checkpoint 3)
 add_mpi_job(borrowing 3)
 add_mpi_job(split 4)

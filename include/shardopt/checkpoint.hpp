@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "shardopt/checkpoint_options.hpp"  // IWYU pragma: export
+#include "shardopt/detail/engine/buffers.hpp"
 #include "shardopt/detail/engine/engine.hpp"
 #include "shardopt/shape.hpp"
 
@@ -29,6 +30,7 @@ std::optional<Resumed> resume(StateDict& state, const std::filesystem::path& dir
                               const ResumeOptions& options);
 LoadedWeights load_weights(StateDict& state, const std::filesystem::path& path,
                            const LoadOptions& options);
+void import_state(StateDict& state, const ImportedState& imported, const BufferMap& buffers);
 void export_weights(StateDict& state, const std::filesystem::path& path,
                     const ExportOptions& options);
 
@@ -40,9 +42,10 @@ auto guarded(Function& function, const Engine& engine, const Args&... args) {
 
 }  // namespace detail::checkpoint
 
-/// Writes all that training needs to go on into a new subfolder of `dir`, which it returns. All
-/// ranks must see `dir`. Call it between steps. It first waits for a background save. It refuses a
-/// folder that another model or another live job saves into.
+/// Alone or collective. Writes all that training needs to go on into a new subfolder of `dir`,
+/// which it returns. The `state` of a rank that saves alone stands for all. All ranks must see
+/// `dir`. Call it between steps. It first waits for a background save. It refuses a folder that
+/// another model or another live job saves into.
 template <detail::HasEngine Optimizer>
 std::filesystem::path save(Optimizer& optimizer, const std::filesystem::path& dir,
                            const SaveOptions& options = {}) {
@@ -50,7 +53,7 @@ std::filesystem::path save(Optimizer& optimizer, const std::filesystem::path& di
                                      options);
 }
 
-/// Returns once the background save, if there is one, is complete. Throws if it failed.
+/// Returns once the background save is complete. Throws if it failed. Local if there is none.
 template <detail::HasEngine Optimizer>
 void wait_for_save(Optimizer& optimizer) {
   detail::checkpoint::guarded(detail::checkpoint::wait_for_save, *optimizer.untyped_engine());
@@ -93,11 +96,19 @@ LoadedWeights load_weights(Optimizer& optimizer, const std::filesystem::path& pa
                                      path, options);
 }
 
+/// As `resume`, from another optimizer's weights, moments and counts. All ranks give all of them.
+template <detail::HasEngine Optimizer>
+void import_state(Optimizer& optimizer, const ImportedState& imported) {
+  detail::checkpoint::guarded(detail::checkpoint::import_state, *optimizer.untyped_engine(),
+                              imported, detail::BufferMap());
+}
+
 /// Local, and reads only headers. The F32, F16 and BF16 tensors that are stored, by
 /// name, so a tied weight is there once. Throws FileError.
 SHARDOPT_STD_LAYOUT std::map<std::string, Shape> list_weights(const std::filesystem::path& path);
 
-/// Writes the whole master weights and rank 0's buffers, through rank 0. `path` is a safetensors
+/// Alone or collective. Writes the whole master weights, through rank 0 or the rank that is alone,
+/// and that rank's buffers. `path` is a safetensors
 /// file, an index, or a folder for model.safetensors. It replaces the file, or the index and its
 /// shards, that had this name.
 template <detail::HasEngine Optimizer>

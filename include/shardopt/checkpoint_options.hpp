@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "shardopt/numbers.hpp"
+#include "shardopt/shape.hpp"
 
 namespace shardopt {
 
@@ -22,7 +23,9 @@ struct SaveOptions {
   /// Once the new checkpoint is complete, removes each of a step up to its own that this many have
   /// followed. Abandoned and damaged ones do not count among those.
   std::optional<std::int64_t> keep{};
-  /// Returns once the rank's shard has been copied to host memory, and writes it on a thread.
+  /// Returns once the rank's shard has been copied to host memory, and writes it on a thread. A
+  /// rank that saves alone has no room for such a copy of all, and returns once it has written
+  /// them.
   bool background = false;
   /// False leaves frozen weights out. The trainer then sets them itself when it resumes.
   bool frozen = true;
@@ -40,6 +43,8 @@ struct CheckpointInfo {
   bool abandoned = false;
 };
 
+struct Resumed;
+
 struct ResumeOptions {
   /// Default: the one that was saved last.
   std::optional<std::int64_t> step{};
@@ -51,6 +56,9 @@ struct ResumeOptions {
   bool allow_missing = false;
   /// Parameters to treat in that way although the checkpoint has their names, such as a new head.
   std::vector<std::string> skip{};
+  /// Sees the result before anything changes, to find out whether the trainer can use its `state`.
+  /// If it throws FileError on any rank, all throw that.
+  std::function<void(const Resumed&)> check{};
 };
 
 /// The same on all ranks of the optimizer's group.
@@ -74,7 +82,8 @@ struct Resumed {
 struct LoadOptions {
   /// Loads only the parameters whose names start with this. The file's names lack it.
   std::string prefix{};
-  /// Leaves a parameter that the file lacks as it is, instead of throwing.
+  /// Leaves a parameter that the file lacks as it is, instead of throwing. So too a buffer that it
+  /// has in another shape.
   bool allow_missing = false;
   /// From a name in the file to the model's, less `prefix`. An empty result leaves the tensor
   /// unused. It must give the same names on all ranks.
@@ -94,6 +103,34 @@ struct LoadedWeights {
   std::vector<std::string> resized{};
   /// A module's buffers that the file lacks, or has in another shape. They are as they were.
   std::vector<std::string> missing_buffers{};
+};
+
+/// A tensor's elements in host memory, in consecutive pieces. They are borrowed for the call, and a
+/// rank reads only its own share, so they may be a file that is mapped.
+struct ImportedArray {
+  DType type = DType::fp32;
+  std::vector<std::span<const std::byte>> pieces{};
+};
+
+struct ImportedParam {
+  std::string name;
+  Shape shape{};
+  /// With none, the weight stays as it is.
+  std::optional<ImportedArray> weight{};
+  /// All of its rule's, by name. With none, they start afresh.
+  std::map<std::string, ImportedArray> moments{};
+  /// Default: the steps of the whole state.
+  std::optional<std::int64_t> updates{};
+};
+
+/// Another optimizer's state.
+struct ImportedState {
+  /// For messages, such as its path.
+  std::string origin;
+  std::vector<ImportedParam> params{};
+  std::int64_t step = 0;
+  /// As in ResumeOptions. Frozen parameters may be missing anyway.
+  bool allow_missing = false;
 };
 
 struct ExportOptions {

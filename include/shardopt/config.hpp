@@ -23,6 +23,11 @@ SHARDOPT_STD_LAYOUT Config read_config(const std::filesystem::path& path,
                                        const ConfigValues& overrides = {},
                                        const ConfigValues& fallbacks = {});
 
+/// Local. The same for the text of a file. Messages call it `name`.
+SHARDOPT_STD_LAYOUT Config parse_config(const std::string& text, const std::string& name,
+                                        const ConfigValues& overrides = {},
+                                        const ConfigValues& fallbacks = {});
+
 /// Local. The config for this world size, with the batch sizes and accumulation that follow from
 /// it. Throws FileError if they cannot add up.
 SHARDOPT_STD_LAYOUT Config with_ranks(Config config, int ranks);

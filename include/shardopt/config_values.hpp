@@ -104,6 +104,8 @@ struct Config {
 
   /// Where the schedule's counter starts. It has no value for the usual -1.
   Setting<std::int64_t> last_batch_iteration{};
+  /// Those of the notes which mean that the job may not be the one that the file's writer wanted.
+  std::vector<std::string> warnings{};
 
   /// "Lion", "Muon" or "SGD". It has no value for Adam. With Muon, `lr` and the betas are those of
   /// the Adam beside it.

@@ -41,8 +41,10 @@ struct SetWeightOptions {
 /// reference is compiled once for all stages and offloads, and is as fast.
 ///
 /// A member marked collective must be called by all ranks in the same order, and throws GroupError
-/// if it is not. Any member throws UsageError for a bad argument, and has then changed nothing.
-/// Any that uses the device throws DeviceError if that fails.
+/// if it is not. One marked "alone or collective" is faster if all call it, but any may leave it
+/// out. A rank then reads the last finished step, wherever the others are. Any member throws
+/// UsageError for a bad argument, and has then changed nothing. Any that uses the device throws
+/// DeviceError if that fails.
 template <class Precision = Fp32, class Rule = Adam>
 class DynamicOptimizer {
   static_assert(PrecisionPolicy<Precision>,
@@ -64,7 +66,8 @@ class DynamicOptimizer {
 
   DynamicOptimizer(DynamicOptimizer&&) noexcept = default;
   DynamicOptimizer& operator=(DynamicOptimizer&&) noexcept = default;
-  /// Local. Waits for a background save. Virtual, so that a pointer to it can own an `Optimizer`.
+  /// Local. Waits for a background save. The state is freed once all ranks have done this, since
+  /// one may yet read it. Virtual, so that a pointer to it can own an `Optimizer`.
   virtual ~DynamicOptimizer() = default;
 
   /// Collective. Copies rank 0's values, which may be on the CPU or the optimizer's device; the
@@ -148,24 +151,24 @@ class DynamicOptimizer {
   /// it: it is for timing, and for a trainer that is about to make NCCL calls of its own.
   void synchronize() { untyped_engine()->synchronize(); }
 
-  /// Collective. The whole fp32 master weight, on every rank. For a frozen parameter, its weight.
-  /// All throw MemoryError if one has no room for it.
+  /// Alone or collective. The whole fp32 master weight. For a frozen parameter, its weight. Throws
+  /// MemoryError if a rank has no room for it.
   [[nodiscard]] std::vector<float> master_weight(ParamId param) {
     return untyped_engine()->master_weight(param);
   }
 
-  /// Collective. The same for its moving average.
+  /// Alone or collective. The same for its moving average.
   [[nodiscard]] std::vector<float> ema_weight(ParamId param) {
     return untyped_engine()->ema_weight(param);
   }
 
-  /// Collective. One of the rule's moments, whole, on every rank: Adam's "exp_avg" or "exp_avg_sq".
+  /// Alone or collective. One of the rule's moments, whole: Adam's "exp_avg" or "exp_avg_sq".
   [[nodiscard]] std::vector<float> moment(ParamId param, std::string_view name) {
     return untyped_engine()->moment(param, name);
   }
 
-  /// Collective. Gives one rank a whole copy of the weights. All throw MemoryError if it has no
-  /// room.
+  /// Alone or collective. Gives the root a whole copy of the weights. Throws MemoryError if it has
+  /// no room.
   [[nodiscard]] Snapshot<compute_type> snapshot(const SnapshotOptions& options = {}) {
     return Snapshot<compute_type>(untyped_engine()->snapshot(options));
   }
@@ -173,7 +176,8 @@ class DynamicOptimizer {
   // Working on this rank's shards, as a rule of the trainer's own or a clamp does. A slot is one of
   // `shardopt::slot`, or a moment's name. Call `synchronize` or `reduce_gradients` first. The
   // shards may then be read and written on the trainer's stream, until the next lease opens or
-  // ends, or the next step.
+  // ends, or the next step. A rank that reads alone sees such writes as they are made, so put a
+  // `synchronize` after them.
 
   /// Collective, with no lease open. Finishes summing the gradients, and returns the L2 norm of the
   /// sums. `step` applies the sums as the trainer leaves them, and later leases add to them. Below
@@ -201,7 +205,19 @@ class DynamicOptimizer {
 
   // The rest is local.
 
+  /// Makes arrays of the trainer's own a part of this rank's state, in place of the last ones.
+  /// Every checkpoint has them, as if they were among `SaveOptions::arrays`, even if another rank
+  /// saves it alone. All ranks give the same names. `owner` may be freed on any thread.
+  void lend(std::map<std::string, std::span<const std::byte>> arrays, std::shared_ptr<void> owner) {
+    untyped_engine()->lend(std::move(arrays), std::move(owner));
+  }
+  /// A copy of one that any rank has lent.
+  [[nodiscard]] std::string read_lent(int rank, std::string_view name) const {
+    return untyped_engine()->read_lent(rank, name);
+  }
+
   /// What to multiply the loss by before the next backward pass. 1 unless the precision is Fp16.
+  /// If the scale is dynamic, `step` refuses to run before some rank has asked for it.
   [[nodiscard]] double loss_scale() const { return untyped_engine()->loss_scale(); }
   /// The steps applied, which leaves out the skipped ones.
   [[nodiscard]] std::int64_t step_count() const { return untyped_engine()->step_count(); }

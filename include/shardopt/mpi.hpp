@@ -15,9 +15,9 @@ namespace shardopt::mpi {
 
 /// All ranks pass the same options, but for the timeout.
 struct GroupOptions {
-  /// False sends messages between the ranks of one machine too, and needs no room in /dev/shm.
+  /// False sends tensors as messages between the ranks of one machine too.
   bool shared_windows = true;
-  /// At most this many consecutive ranks of a machine share windows, such as those of one socket.
+  /// At most this many consecutive ranks of a machine share memory, such as those of one socket.
   /// 0 is all of them. It has no effect without `shared_windows`.
   int ranks_per_window = 0;
   /// As `set_timeout`, and it also bounds the constructor.
@@ -34,8 +34,9 @@ namespace shardopt::mpi {
 
 /// A group whose ranks are the processes of an MPI communicator.
 ///
-/// It calls MPI only on the thread that calls it, so MPI_THREAD_FUNNELED is enough on the main
-/// thread. Under MPI_THREAD_SINGLE, `Options::threads` defaults to 1.
+/// Below MPI_THREAD_MULTIPLE it calls MPI only on the thread that calls it. A rank that acts alone
+/// then gets other machines' shards only while their ranks are in the library. Under
+/// MPI_THREAD_SINGLE that holds for its own machine too, and `Options::threads` defaults to 1.
 /// The end of the group and its last optimizer is collective; MPI_Finalize also ends it. If
 /// an exception ends it, the other ranks get a GroupError. After a timeout, call MPI_Abort:
 /// MPI_Finalize would wait for the stalled rank.

@@ -68,13 +68,19 @@ class Shape {
   std::int64_t elements_ = 1;
 };
 
-/// As in "[3072, 768]".
-inline std::string to_string(const Shape& shape) {
+namespace detail {
+
+inline std::string shape_text(const auto& shape) {
   std::string text;
   for (const std::int64_t dimension : shape) {
     text += (text.empty() ? "" : ", ") + std::to_string(dimension);
   }
-  return detail::formatted("[{}]", text);
+  return formatted("[{}]", text);
 }
+
+}  // namespace detail
+
+/// As in "[3072, 768]".
+inline std::string to_string(const Shape& shape) { return detail::shape_text(shape); }
 
 }  // namespace shardopt

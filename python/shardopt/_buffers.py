@@ -42,6 +42,16 @@ _NAMES = {dtype: name for name, dtype in _TYPES.items()}
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def pack(buffer: torch.Tensor) -> tuple[str, list[int], bytes, bool]:
+    """Floats are fp32, so that a model that was cast can resume too."""
+    dense = torch.view_as_real(buffer.resolve_conj()) if buffer.is_complex() else buffer
+    dtype = torch.float32 if dense.dtype in _FLOATS else dense.dtype
+    data = bytearray(dense.numel() * dtype.itemsize)
+    if data:
+        torch.frombuffer(data, dtype=dtype).copy_(dense.detach().flatten())
+    return _NAMES[dtype], list(dense.shape), bytes(data), isinstance(buffer, nn.Parameter)
+
+
 class Buffers:
     """With the parameters that cannot be sharded, which files carry in the same way."""
 
@@ -125,27 +135,17 @@ class Buffers:
         return not any(own_buffers(module) for _, module in walk(self._roots))
 
     def read(self) -> Stored:
-        """Floats are fp32, so that a model that was cast can resume too."""
-        stored: Stored = {}
-        for path, module, name, buffer in self._all():
-            if is_persistent(module, name) and buffer.layout is torch.strided:
-                dense = torch.view_as_real(buffer.resolve_conj()) if buffer.is_complex() else buffer
-                dtype = torch.float32 if dense.dtype in _FLOATS else dense.dtype
-                data = bytearray(dense.numel() * dtype.itemsize)
-                if data:
-                    torch.frombuffer(data, dtype=dtype).copy_(dense.detach().flatten())
-                is_param = isinstance(buffer, nn.Parameter)
-                stored[path] = (_NAMES[dtype], list(dense.shape), bytes(data), is_param)
-        return stored
+        return {
+            path: pack(buffer)
+            for path, module, name, buffer in self._all()
+            if is_persistent(module, name) and buffer.layout is torch.strided
+        }
 
     def write(self, stored: Stored) -> None:
         tensors = {}
         for path, (dtype, shape, data, _) in stored.items():
             if data:
                 tensors[path] = torch.frombuffer(bytearray(data), dtype=_TYPES[dtype]).view(shape)
-        self.assign(tensors)
-
-    def assign(self, tensors: dict[str, torch.Tensor]) -> None:
         for path, _, _, buffer in self._all():
             if (given := tensors.get(path)) is not None:
                 if buffer.is_complex() and not given.is_complex():

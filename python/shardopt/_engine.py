@@ -58,6 +58,19 @@ class Engine:
             self.native.synchronize()
             self._is_idle = True
 
+    def begin_write(self, name: str) -> None:
+        """Collective. A rank that reads alone must have finished before a shard changes."""
+        self.ranks.announce("write", name)
+        if self not in Engine._unpublished:
+            self.ranks.barrier("write")
+        if Engine.is_updating:
+            Engine._unpublished[self] = None
+
+    def end_write(self) -> None:
+        """Collective. For a write that `publish` does not follow."""
+        if not Engine.is_updating:
+            self.native.synchronize()
+
     def note_written(self, param: int) -> None:
         self._written.add(param)
         if Engine.is_updating:

@@ -6,7 +6,7 @@ is reduced early, and averaging or clipping only changes the factor by which the
 
 import torch
 
-from shardopt._engine import Engine
+from shardopt._engine import Engine, all_values
 from shardopt._native import UsageError
 from shardopt._params import Param
 from shardopt._sources import Owned, Slot, in_partition
@@ -79,6 +79,7 @@ class Gradients:
 
     def _reset(self) -> None:
         self._has_sums = False
+        self._passes = 0
         self._is_reduced = False
         self._has_dropped = False
         self.loss_scale = 1.0
@@ -138,6 +139,7 @@ class Gradients:
             self._rescale(self._plain_factor)
         self._factor = self._plain_factor
         self._has_sums, self._is_reduced = True, False
+        self._passes += 1
         self.changes += 1
 
     def average(self) -> None:
@@ -168,13 +170,25 @@ class Gradients:
         for param, carried in kept.items():
             self._set(param, carried)
 
-    def step_weight(self, weight: float | None, aside: list[Param]) -> float | None:
+    def require_all_passes(self) -> None:
+        """Before a step that would divide by more passes than any rank has made."""
+        if self.share > 1:
+            own = torch.tensor(self._passes, device="cpu")
+            if (
+                0
+                < (passes := int(all_values(self.engine.ranks, "step", "", own).max()))
+                < self.share
+            ):
+                raise UsageError(
+                    f"step: accumulation_steps is {self.share}, but only {passes} backward passes "
+                    "have run. Call step after the last, or give it their number as its weight"
+                )
+
+    def step_weight(self, weight: float | None, aside: list[Param]) -> float:
         """Readies the sums for a step, which needs this as its `weight`."""
         self._merge_without(aside)
         change = self._plain_factor / self._factor * self.loss_scale / self.engine.native.loss_scale
-        if change == 1 or not self._has_sums:
-            return weight
-        return (self.share if weight is None else weight) * change
+        return (self.share if weight is None else weight) * (change if self._has_sums else 1)
 
     def used(self) -> dict[Param, Used]:
         """Before a step, after which `note_step` may keep them."""

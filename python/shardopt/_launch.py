@@ -1,23 +1,19 @@
-"""Finds the other ranks, and tells them if this one fails or ends."""
+"""Finds the other ranks."""
 
-import atexit
 import contextlib
-import datetime
-import multiprocessing.util
 import os
-import sys
-import traceback
-import weakref
-from collections.abc import Iterator
-from types import TracebackType
-from typing import Any, Protocol
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils.dlpack import from_dlpack
 
-from shardopt import _native
-from shardopt._torch_private import gloo_backend
+from shardopt import _exit, _native
+from shardopt._gloo import GlooTransport
+
+T = TypeVar("T")
 
 # The variables of Open MPI, of MPICH and of srun: the rank, the size, and the rank on its machine.
 _LAUNCHERS = (
@@ -26,13 +22,6 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 )
 
-
-class _Finishes(Protocol):
-    def _finish(self) -> None: ...
-
-
-#: Those that may have work under way when the process ends.
-optimizers: weakref.WeakSet[_Finishes] = weakref.WeakSet()
 _hosts: dict[dist.ProcessGroup, _native.Ranks] = {}
 _gpus: dict[tuple[_native.Ranks, int, int], _native.Ranks] = {}
 
@@ -62,18 +51,44 @@ def default_device(params: list[torch.nn.Parameter]) -> torch.device:
     return torch.device("cuda", index % torch.cuda.device_count())
 
 
-def host_ranks(group: dist.ProcessGroup | None = None) -> _native.Ranks:
+def host_ranks(group: dist.ProcessGroup | None, timeout: float) -> _native.Ranks:
     """Collective the first time. Optimizers share the result, so that their calls are compared."""
-    start_torch_distributed()
-    if not dist.is_initialized() or dist.get_world_size(group) == 1:
-        return _native.Ranks.alone()
-    group = group or dist.group.WORLD
-    assert group is not None
-    if group not in _hosts:
-        if not _hosts:
-            _watch_for_the_end()
-        _hosts[group] = _connect(group)
-    return _hosts[group]
+    _exit.watch()
+    ranks = _native.Ranks.alone()
+    ranks.set_timeout(timeout)  # It checks the value.
+    _within(timeout, start_torch_distributed)
+    if dist.is_initialized() and dist.get_world_size(group) > 1:
+        members = group or dist.group.WORLD
+        assert members is not None
+        if members not in _hosts:
+            transport = _within(timeout, lambda: GlooTransport(members))
+            _hosts[members] = transport.connect(timeout)
+            _exit.hosts.append(_hosts[members])
+        ranks = _hosts[members]
+        ranks.set_timeout(timeout)
+    return ranks
+
+
+def _within(timeout: float, set_up: Callable[[], T]) -> T:
+    """PyTorch's set-up has timeouts of its own and ignores Ctrl-C, so a thread waits for it."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(set_up())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        return result.result(min(timeout, threading.TIMEOUT_MAX))
+    except TimeoutError:
+        raise _native.GroupError(
+            f"timeout: rank {os.environ.get('RANK') or dist.get_rank()} waited {timeout:g} s "
+            "for the other ranks to start, and to call shard"
+        ) from None
+    except RuntimeError as error:
+        raise _native.GroupError(f"the ranks cannot connect: {error}") from error
 
 
 def ranks_on(device: torch.device, host: _native.Ranks) -> _native.Ranks:
@@ -99,57 +114,3 @@ def together(
         raise
     if message := ranks.together(call, ""):
         raise kind(message)
-
-
-def _connect(group: dist.ProcessGroup) -> _native.Ranks:
-    gloo = gloo_backend(group)
-    forever = datetime.timedelta(days=3650)  # The library keeps the timeout.
-
-    def send(to: int, data: Any) -> None:
-        gloo.send([from_dlpack(data)], to, 0).wait(forever)
-
-    def receive(source: int, data: Any) -> None:
-        gloo.recv([from_dlpack(data)], source, 0).wait(forever)
-
-    shares = os.environ.get("SHARDOPT_SHARED_MEMORY") != "0"
-    return _native.Ranks.connect(group.rank(), group.size(), send, receive, shares)
-
-
-def _watch_for_the_end() -> None:
-    owner = os.getpid()
-    previous = sys.excepthook
-
-    def tell(error: BaseException) -> None:
-        where = "".join(
-            f" at {frame.filename}:{frame.lineno}"
-            for frame in traceback.extract_tb(error.__traceback__)[-1:]
-        )
-        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
-        for ranks in _hosts.values():
-            ranks.fail(f"rank {ranks.rank} raised {cause}{where}")
-
-    def on_exception(
-        kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
-        previous(kind, error, trace)
-        if os.getpid() == owner:
-            tell(error)
-
-    def on_exit() -> None:
-        if os.getpid() != owner:  # A data loader's worker.
-            return
-        # multiprocessing calls no excepthook, and runs this while the exception is passing.
-        if (error := sys.exception()) is not None:
-            cause = error.__context__ if isinstance(error, SystemExit) else error
-            if cause is not None:
-                tell(cause)
-        try:
-            for optimizer in list(optimizers):
-                optimizer._finish()
-        finally:
-            for ranks in _hosts.values():
-                ranks.depart()
-
-    sys.excepthook = on_exception
-    atexit.register(on_exit)
-    multiprocessing.util.Finalize(None, on_exit, exitpriority=0)

@@ -17,7 +17,7 @@ from shardopt._sources import Owned, Slot, in_partition
 from shardopt._torch_private import own_parameters
 from shardopt._units import Division, ParamSpec
 
-_TYPES = {
+TYPES = {
     torch.float32: "fp32",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
@@ -96,7 +96,7 @@ class Plan:
             specs.append(
                 (
                     *(unit_index[spec.chain[-1]], spec.names, tensor.shape),
-                    *(_TYPES[shown], shown != tensor.dtype, self.group_of.get(tensor)),
+                    *(TYPES[shown], shown != tensor.dtype, self.group_of.get(tensor)),
                     *(group.get("row_blocks", 1), group.get("row_splits", [])),
                 )
             )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardopt import _groups, _native
+from shardopt import _exit, _groups, _native
 from shardopt._buffers import Buffers
 from shardopt._engine import Engine, on_any_rank
 from shardopt._gradients import Gradients
@@ -176,6 +176,7 @@ class ShardedModel:
         engine, is_root = self.engine, self.engine.ranks.rank == 0
         engine.native, engine.free_leases = native, self.settings.options.max_open_leases
         engine.note_changed()
+        _exit.engines.add(engine)
         # The engine may not keep the model alive, as the collector cannot see in.
         buffers = weakref.proxy(self.buffers)
         native.use_buffers(lambda: buffers.read(), lambda stored: buffers.write(stored))

@@ -1,6 +1,7 @@
 """The optimizer that `shard` returns."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,16 @@ import torch
 from torch import nn
 from torch.utils.dlpack import from_dlpack
 
-from shardopt import _gathered, _groups, _importing, _launch, _native, _saving, _state
+from shardopt import (
+    _deepspeed_files,
+    _gathered,
+    _groups,
+    _importing,
+    _launch,
+    _native,
+    _saving,
+    _state,
+)
 from shardopt._engine import Engine
 from shardopt._model import ShardedModel
 from shardopt._native import UsageError
@@ -41,7 +51,7 @@ class StepResult:
 @dataclass(frozen=True)
 class Resumed:
     step: int
-    #: What this rank gave to `save`. A rank that did not exist then gets rank 0's.
+    #: What this rank gave to `save`. One that did not exist then gets what all had in common.
     state: Any
     #: What each rank gave.
     states: list[Any] = field(repr=False)
@@ -76,8 +86,8 @@ class Memory(NamedTuple):
 class Optimizer(torch.optim.Optimizer):
     """Owns one rank's share of a model's weights, gradients and optimizer state. `shard` makes one.
 
-    All ranks must make the same calls, in the same order, but for those marked as local. If they do
-    not, each gets a `GroupError` that names the calls.
+    All ranks must make the same calls, in the same order. If they do not, each gets a `GroupError`
+    that names the calls. But any rank may read or save alone, and make a call that is marked local.
     """
 
     def __init__(self, model: ShardedModel, holder: torch.optim.Optimizer) -> None:
@@ -98,7 +108,6 @@ class Optimizer(torch.optim.Optimizer):
             [group["lr"] for group in groups] if self._settings.written("schedule") else None
         )
         self._follow_config_schedule()
-        _launch.optimizers.add(self)
 
     def _stand_in_for_holder(self) -> None:
         """A script may go on calling the optimizer that it gave to `shard`."""
@@ -174,6 +183,8 @@ class Optimizer(torch.optim.Optimizer):
         model.require_ready("step")
         self._require_plain_step()
         rate = self.param_groups[0].get("lr") or 0
+        if closure is None and options.weight is None:
+            model.gradients.require_all_passes()
         result, norm, loss = self._update.step(closure, options)
         note_step(self._holder)
         note_step(self)
@@ -273,15 +284,15 @@ class Optimizer(torch.optim.Optimizer):
             torch.clear_autocast_cache()
 
     def master_weight(self, param: str | nn.Parameter) -> torch.Tensor:
-        """A whole fp32 copy on the CPU, on every rank."""
+        """A whole fp32 copy on the CPU."""
         return self._whole(_native.Optimizer.master_weight, param)
 
     def ema_weight(self, param: str | nn.Parameter) -> torch.Tensor:
-        """A whole fp32 copy of the moving average of a weight, on the CPU and on every rank."""
+        """A whole fp32 copy of the moving average of a weight, on the CPU."""
         return self._whole(_native.Optimizer.ema_weight, param)
 
     def moment(self, param: str | nn.Parameter, name: str) -> torch.Tensor:
-        """A whole fp32 copy of a moment, such as "exp_avg", on the CPU and on every rank."""
+        """A whole fp32 copy of a moment, such as "exp_avg", on the CPU."""
         if isinstance(self._update, Kernels):
             self._update.take_state()
             return self._whole(_native.Optimizer.moment, param, name)
@@ -319,19 +330,18 @@ class Optimizer(torch.optim.Optimizer):
         Args:
             folder: All ranks must see it.
             state: This rank's own data, of the kinds that `torch.load` takes with `weights_only`.
-                Bytes are stored as they are, for a C++ trainer to read.
+                Bytes are stored as they are, for a C++ trainer to read. If a rank saves alone, its
+                state stands for all.
             keep: Removes older checkpoints, but for this many and the multiples of `keep_every`.
             background: Returns once the shard has been copied, and writes it on a thread.
             frozen: False leaves the frozen weights out.
         """
         self._model.require_ready("save")
-        self._ranks.barrier("save")
         self._set_other_gradients_aside()
         if isinstance(self._update, Kernels):
             self._update.take_state()
-        with _launch.together(self._ranks, "save"):
-            data = _saving.pack_state(state, self._settings_dict())
-            arrays = _saving.pack_arrays(self._update)
+        data = _saving.pack_state(state, self._settings_dict())
+        arrays = _saving.pack_arrays(self._update)
         return self._engine.save(folder, data, keep, keep_every, background, frozen, arrays)
 
     def _set_other_gradients_aside(self) -> None:
@@ -362,7 +372,8 @@ class Optimizer(torch.optim.Optimizer):
         self._set_other_gradients_aside()
         self.wait_for_save()
         self._prepare_for(*_saving.saved_rules(self._model, Path(folder), step))
-        found = self._engine.resume(folder, step, fall_back, allow_missing, skip)
+        fault_of = functools.partial(_saving.fault_of, self.rank)
+        found = self._engine.resume(folder, step, fall_back, allow_missing, skip, fault_of)
         if found is None:
             return None
         self._note_loaded()
@@ -376,7 +387,7 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(self._update, Kernels):
             self._update.show_state()
         states = [each["state"] for each in saved]
-        own = states[self.rank if self.rank < len(states) else 0]
+        own = states[self.rank] if self.rank < len(states) else _saving.common_part(states)
         return Resumed(
             found.step, own, states, found.folder, found.damaged, found.missing, found.unused
         )
@@ -458,8 +469,11 @@ class Optimizer(torch.optim.Optimizer):
             return
         with _launch.together(self._ranks, "import_state_dict"):
             run = _importing.from_state_dict(state_dict, self._model, self.param_groups)
-            run.check(self._model, self._engine)
-        run.apply(self._model, self._engine, self.rank)
+            given = run.for_engine()
+        try:
+            self._import(given)
+        except _native.FileError as error:
+            raise UsageError(str(error)) from None
         if run.groups is not None:
             self._load_settings(run.groups)
         self._note_loaded()
@@ -473,24 +487,26 @@ class Optimizer(torch.optim.Optimizer):
         """
         self._model.require_ready("import_deepspeed")
         with _launch.together(self._ranks, "import_deepspeed", _native.FileError):
-            run, rest = _importing.from_deepspeed(Path(folder), self._model)
-            run.check(self._model, self._engine)
-        run.apply(self._model, self._engine, self.rank)
+            found = _deepspeed_files.folder_of(Path(folder), self.rank, self.world_size)
+        with _launch.together(self._ranks, "import_deepspeed", _native.FileError):
+            run, rest = _deepspeed_files.read(found, self._model)
+            given = run.for_engine()
+        self._import(given)
         self._note_loaded()
         if isinstance(self._update, Kernels):
             self._update.show_state()
         return rest
 
+    def _import(self, given: tuple[Any, ...]) -> None:
+        self._set_other_gradients_aside()
+        self._engine.import_state(*given)
+
     def _note_loaded(self) -> None:
         self._model.note_new_weights()
         self._follow_config_schedule()
 
-    def _finish(self) -> None:
-        self._model.engine.native.finish_own_save()
-
     def state_dict(self) -> dict[str, Any]:
-        """As PyTorch's, with whole copies on the CPU, on every rank. `save` needs no such room."""
-        self._ranks.barrier("optimizer.state_dict")
+        """As PyTorch's, with whole copies on the CPU. `save` needs no such room."""
         if not self._model.passes.is_gathered:
             self._model.require_ready("state_dict")
         return self._update.state_dict() | {"counts": self._engine.counts}

@@ -15,7 +15,7 @@ from shardopt._gradients import Used
 from shardopt._model import ShardedModel
 from shardopt._native import UsageError
 from shardopt._params import Param
-from shardopt._sources import Slot
+from shardopt._sources import Owned, Slot
 from shardopt._tensor import ShardedTensor
 from shardopt._torch_private import plain_tensors
 
@@ -178,7 +178,26 @@ class OwnStep(Update):
         self._step: Callable[..., Any] = holder.step
         self._state_dict = holder.state_dict
         self._load_state_dict = holder.load_state_dict
-        _state.shard_state(model, holder)
+        self._lent: list[Owned] = []
+        self._shard_state()
+
+    def _shard_state(self) -> None:
+        """Collective. It also lends the shards, so that any rank can save them."""
+        _state.shard_state(self.model, self.holder)
+        sources = _state.lendable(dict(self.holder.state))
+        if sources == self._lent and all(each.lent_as for each in sources):
+            return
+        engine = self.model.engine
+        engine.ranks.barrier("optimizer state")
+        for each in self._lent:
+            each.lent_as = None
+        with plain_tensors():
+            arrays = {str(i): each.local().view(torch.uint8) for i, each in enumerate(sources)}
+        for name, each in zip(arrays, sources, strict=True):
+            each.lent_as = name
+        self._lent = sources
+        engine.native.lend(arrays)
+        engine.native.synchronize()
 
     def step(self, closure: Any, options: StepOptions) -> tuple[_native.StepResult, float, Any]:
         if options.tensor_norms:
@@ -204,7 +223,7 @@ class OwnStep(Update):
         finally:
             Engine.end_update()
         self.model.engine.flush()
-        _state.shard_state(self.model, self.holder)
+        self._shard_state()
         kept = self.model.gradients.used() if options.keeps_gradients else {}
         self.model.gradients.discard(self.params)
         return self._finish(rates, StepOptions(None, 0, None), kept), (norms or [0])[0], loss
@@ -229,21 +248,20 @@ class OwnStep(Update):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._load_state_dict(state_dict)
-        _state.shard_state(self.model, self.holder)
+        self._shard_state()
 
-    def to_arrays(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    def outline(self) -> Any:
         """For a checkpoint, which goes by the parameters' names."""
         saved, known = dict(self._state_dict()), self.model.by_tensor
         names = {
             index: known[each].name for index, each in enumerate(self.tensors) if each in known
         }
         saved["state"] = {names[key]: each for key, each in saved["state"].items() if key in names}
-        return _state.to_arrays(saved, self.model.engine.ranks.rank)
+        return _state.outline_of(saved)
 
-    def from_arrays(self, by_rank: list[dict[str, Any]], folder: Path, skip: list[str]) -> None:
+    def load_outline(self, outline: dict[str, Any], folder: Path, skip: list[str]) -> None:
         device, known = self.model.engine.device, self.model.by_tensor
-        rest = [{key: value for key, value in each.items() if key != "state"} for each in by_rank]
-        saved = _state.from_arrays(rest, folder, None, device) | {"state": {}}
+        saved = _state.from_outline(outline | {"state": {}}, folder, None, device)
         groups = self._state_dict()["param_groups"]
         if len(saved["param_groups"]) == len(groups):
             groups = [
@@ -252,7 +270,7 @@ class OwnStep(Update):
             ]
         for index, tensor in enumerate(self.tensors):
             param = known.get(tensor)
-            if param and param.name in by_rank[0]["state"] and param.name not in skip:
-                entries = [each["state"][param.name] for each in by_rank]
-                saved["state"][index] = _state.from_arrays(entries, folder, param, device)
+            if param and param.name in outline["state"] and param.name not in skip:
+                entry = outline["state"][param.name]
+                saved["state"][index] = _state.from_outline(entry, folder, param, device)
         self.load_state_dict(saved | {"param_groups": groups})

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from shardopt import _groups, _native
+from shardopt._importing import unsafe_cause
 from shardopt._model import ShardedModel
 from shardopt._native import FileError, UsageError
 from shardopt._rules import OwnStep, Update
+from shardopt._torch_private import tree_flatten
 
 #: Each rank's array with the modules' extra state, and an outline of the optimizer's own.
 _ARRAY = "python"
@@ -31,7 +33,10 @@ def _dumps(value: dict[str, Any], what: str) -> bytes:
 
 
 def _loads(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    try:
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.PickleError as error:
+        raise FileError(unsafe_cause(error)) from error
 
 
 def pack_state(state: Any, settings: dict[str, Any]) -> bytes:
@@ -45,27 +50,54 @@ def pack_state(state: Any, settings: dict[str, Any]) -> bytes:
 def unpack_state(data: bytes) -> dict[str, Any]:
     """A C++ trainer's state is bytes of its own."""
     if data.startswith(b"PK\x03\x04"):
-        with contextlib.suppress(RuntimeError, pickle.PickleError):
+        try:
             value = _loads(data)
-            if isinstance(value, dict) and set(value) == {"state", "optimizer"}:
-                return value
+        except FileError:
+            raise
+        except RuntimeError:  # An archive, but not PyTorch's.
+            value = None
+        if isinstance(value, dict) and set(value) == {"state", "optimizer"}:
+            return value
     return {"state": data or None}
+
+
+def common_part(states: list[Any]) -> Any:
+    """What all are agreed on. The rest, such as a seed or a place in the data, is a rank's own."""
+    first = states[0]
+    if all(_are_equal(first, each) for each in states):
+        return first
+    if not all(isinstance(each, dict) for each in states):
+        return None
+    return {
+        key: value
+        for key, value in first.items()
+        if all(key in each and _are_equal(value, each[key]) for each in states)
+    }
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    (ones, shape), (others, other_shape) = tree_flatten(one), tree_flatten(other)
+    return shape == other_shape and all(
+        type(a) is type(b) and (torch.equal(a, b) if torch.is_tensor(a) else a == b)
+        for a, b in zip(ones, others, strict=True)
+    )
 
 
 def pack_arrays(update: Update) -> dict[str, torch.Tensor]:
     model = update.model
-    outline, arrays = update.to_arrays() if isinstance(update, OwnStep) else (None, {})
+    outline = update.outline() if isinstance(update, OwnStep) else None
     rest = {"extra": model.buffers.extra_states(), "wide": sorted(model.wide), "own": outline}
     data = _dumps(rest, "the optimizer's state and the modules' extra state")
-    return arrays | {_ARRAY: torch.frombuffer(bytearray(data), dtype=torch.uint8)}
+    return {_ARRAY: torch.frombuffer(bytearray(data), dtype=torch.uint8)}
 
 
 def _read(folder: Path, rank: int) -> dict[str, Any] | None:
     """None if C++ saved it, or an earlier release."""
     try:
-        return _loads(_native.read_saved_array(folder, rank, _ARRAY))  # type: ignore[no-any-return]
+        data = _native.read_saved_array(folder, rank, _ARRAY)
     except FileError:
         return None
+    return _loads(data)  # type: ignore[no-any-return]
 
 
 def saved_rules(model: ShardedModel, run: Path, step: int | None) -> tuple[dict[str, str], bool]:
@@ -102,6 +134,17 @@ def rules_to_continue(update: OwnStep, saved: dict[str, str], is_old: bool) -> l
     return [first] * len(groups)
 
 
+def fault_of(rank: int, found: _native.Resumed) -> str:
+    """Why this rank could not unpack the checkpoint."""
+    try:
+        for data in found.states:
+            unpack_state(data)
+        _read(found.folder, rank % len(found.states))
+    except FileError as error:
+        return f"'{found.folder}': {error}. Nothing was loaded"
+    return ""
+
+
 def unpack_arrays(update: Update, found: _native.Resumed) -> None:
     model, ranks = update.model, len(found.states)
     own = _read(found.folder, model.engine.ranks.rank % ranks)
@@ -111,8 +154,4 @@ def unpack_arrays(update: Update, found: _native.Resumed) -> None:
     model.wide |= set(own["wide"])
     model.widen()
     if isinstance(update, OwnStep) and own["own"] is not None:
-        outlines = [
-            _loads(_native.read_saved_array(found.folder, each, _ARRAY))["own"]
-            for each in range(ranks)
-        ]
-        update.from_arrays(outlines, found.folder, found.missing)
+        update.load_outline(own["own"], found.folder, found.missing)

@@ -2,11 +2,9 @@
 
 import json
 import os
-import tempfile
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -64,16 +62,10 @@ def read_config(
         return values | dict(zip(("beta1", "beta2"), values.get("betas", ()), strict=False))
 
     if not isinstance(source, Mapping):
-        return _native.Config(source, flat(overrides), flat(fallbacks), ranks)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "config")
-        # accelerate makes this one infinite, which JSON cannot say.
-        path.write_text(
-            json.dumps(
-                {key: value for key, value in source.items() if key != "steps_per_print"}, indent=1
-            )
-        )
-        return _native.Config(path, flat(overrides), flat(fallbacks), ranks)
+        return _native.Config(source, "", flat(overrides), flat(fallbacks), ranks)
+    # accelerate makes this one infinite, which JSON cannot say.
+    text = json.dumps({k: v for k, v in source.items() if k != "steps_per_print"}, indent=1)
+    return _native.Config("config", text, flat(overrides), flat(fallbacks), ranks)
 
 
 def decide(
@@ -110,7 +102,7 @@ def decide(
         usual | {key: value for key, value in fallbacks.items() if value is not None},
         ranks,
     )
-    for warning in read.warnings():
+    for warning in read.warnings:
         warnings.warn(f"shardopt: {warning}", stacklevel=4)
     values = {name: value for name, (value, _, _) in read.settings().items()}
     try:

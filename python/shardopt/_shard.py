@@ -75,8 +75,7 @@ def shard(
         group: The ranks that train together. The default is all.
         timeout: The seconds that a rank waits for another.
     """
-    host = _launch.host_ranks(group)
-    host.set_timeout(timeout)
+    host = _launch.host_ranks(group, timeout)
     given = {
         "stage": stage,
         "precision": precision,

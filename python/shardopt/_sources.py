@@ -10,6 +10,7 @@ from torch.utils.dlpack import from_dlpack
 
 from shardopt._engine import Engine, checksum, gather
 from shardopt._native import UsageError
+from shardopt._torch_private import backward_task
 
 if TYPE_CHECKING:
     from shardopt._params import Param
@@ -63,8 +64,21 @@ class Source(ABC):
         """Whether `whole` needs no other rank."""
         return self.partition.is_replicated
 
+    @property
+    def is_lent(self) -> bool:
+        """Whether a rank can now read the others' elements without them."""
+        return False
+
+    def read_alone(self) -> torch.Tensor:
+        raise NotImplementedError
+
     def whole(self) -> torch.Tensor:
-        """Collective unless it is at hand. The result may be a view, which must not be written."""
+        """Collective unless it is at hand or lent. The result must not be written."""
+        if self.is_lent and not self.is_at_hand and not self.engine.ranks.meet("read", self.name):
+            return self.read_alone().view(-1).to(self.engine.device, self.dtype)
+        return self._read_together()
+
+    def _read_together(self) -> torch.Tensor:
         return self.gathered(self.local())
 
     def whole_copy(self) -> torch.Tensor:
@@ -114,6 +128,8 @@ class Owned(Source):
         super().__init__(like.engine, like.name, local.dtype)
         self._partition = like.partition
         self._local = local
+        #: Its name among the arrays that the engine lends.
+        self.lent_as: str | None = None
 
     @property
     def partition(self) -> Partition:
@@ -129,9 +145,30 @@ class Owned(Source):
     def store(self, local: torch.Tensor) -> None:
         pass
 
+    @property
+    def is_lent(self) -> bool:
+        return self.lent_as is not None and not Engine.is_updating
+
+    def read_alone(self) -> torch.Tensor:
+        assert self.lent_as is not None
+        native, data = self.engine.native, bytearray()
+        for shard in range(len(self.partition.sizes)):
+            data += native.read_lent(native.owner_of(shard), self.lent_as)
+        return torch.frombuffer(data, dtype=self.dtype)
+
+    @contextlib.contextmanager
+    def writing(self, overwrites: bool = False) -> Iterator[torch.Tensor]:
+        if self.is_lent:
+            self.engine.begin_write(self.name)
+        with super().writing() as local:
+            yield local
+        if self.is_lent:
+            self.engine.end_write()
+
     def replicate(self) -> None:
         """Collective. From now on the ranks may hold different values."""
         self._local, self._partition = self.whole(), Partition.replicated(self.size)
+        self.lent_as = None
 
 
 class Slot(Source):
@@ -150,6 +187,18 @@ class Slot(Source):
     @property
     def is_at_hand(self) -> bool:
         return self.engine.ranks.size == 1
+
+    @property
+    def is_lent(self) -> bool:
+        """Not where all ranks are known to be at work together, which spares the meeting."""
+        passes = self.param.passes
+        is_between = not (Engine.is_updating or passes.is_running or backward_task() != -1)
+        return is_between and self.slot != "gradient"
+
+    def read_alone(self) -> torch.Tensor:
+        native, index = self.engine.native, self.param.index
+        read = {"master": native.master_weight, "ema": native.ema_weight}.get(self.slot)
+        return from_dlpack(read(index) if read else native.moment(index, self.slot))
 
     def stored(self) -> torch.Tensor:
         """This rank's elements, in the type and the memory that the engine has them in."""
@@ -176,9 +225,14 @@ class Slot(Source):
 
     @contextlib.contextmanager
     def writing(self, overwrites: bool = False) -> Iterator[torch.Tensor]:
-        self.engine.ranks.announce("write", self.name)
+        if self.slot == "gradient":
+            self.engine.ranks.announce("write", self.name)
+        else:
+            self.engine.begin_write(self.name)
         with super().writing() as local:
             yield local
+        if self.is_lent:
+            self.engine.end_write()
 
 
 class Weight(Slot):
@@ -209,7 +263,13 @@ class Weight(Slot):
             return Slot(param, "ema", self.dtype).local()
         return super().local()
 
-    def whole(self) -> torch.Tensor:
+    def read_alone(self) -> torch.Tensor:
+        self.param.require_set()
+        if self.engine.shows_ema and self.param.is_trained:
+            return Slot(self.param, "ema").read_alone()
+        return super().read_alone()
+
+    def _read_together(self) -> torch.Tensor:
         param, engine = self.param, self.engine
         if param.stand_in is not None:
             return self.local()
@@ -219,7 +279,7 @@ class Weight(Slot):
             return param.shown().view(-1)
         is_spread = not self.partition.is_replicated or engine.shows_ema
         if (param.is_narrow and is_spread) or engine.free_leases == 0:
-            return super().whole()
+            return super()._read_together()
         lease = engine.open(param.unit.index)
         try:
             if param.is_narrow:  # The lease has waited for the update, and needed no other rank.
@@ -252,7 +312,7 @@ class Weight(Slot):
             raise UsageError(f"'{self.name}' cannot be written while it shows the moving average")
         if not overwrites:
             self.param.require_set()
-        self.engine.ranks.announce("write", self.name)
+        self.engine.begin_write(self.name)
         local = super().local()
         yield local
         self.store(local)

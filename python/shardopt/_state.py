@@ -14,13 +14,13 @@ from shardopt._native import UsageError
 from shardopt._params import Param
 from shardopt._sources import Owned, Slot
 from shardopt._tensor import ShardedTensor, shard_like
-from shardopt._torch_private import plain_tensors, tree_map_only
+from shardopt._torch_private import plain_tensors, tree_leaves, tree_map_only
 
 State = dict[Any, dict[str, Any]]
 
 
 def whole_on_cpu(value: Any) -> Any:
-    """Collective. A copy in which no tensor is sharded."""
+    """A copy in which no tensor is sharded."""
     with plain_tensors():
         return tree_map_only(
             torch.Tensor,
@@ -107,63 +107,59 @@ def shard_state(model: ShardedModel, optimizer: torch.optim.Optimizer) -> None:
                 entry[name] = ShardedTensor.dense(shard_like(param.weight, value), param.shape)
 
 
-def to_arrays(value: Any, rank: int) -> tuple[Any, dict[str, torch.Tensor]]:
-    """This rank's bytes of the tensors in `value`, and `value` with a note in place of each."""
-    arrays: dict[str, torch.Tensor] = {}
-    count = 0
+def lendable(value: Any) -> list[Owned]:
+    """The sources in `value` of which each rank has only a part."""
+    sharded = [each for each in tree_leaves(value) if isinstance(each, ShardedTensor)]
+    sources = dict.fromkeys(each.source for each in sharded if each.is_dense)
+    return [s for s in sources if isinstance(s, Owned) and not s.partition.is_replicated]
 
-    def note(tensor: torch.Tensor) -> dict[str, Any]:
-        nonlocal count
-        count += 1
-        if isinstance(tensor, ShardedTensor) and tensor.is_dense:
-            part, first = tensor.source.local(), tensor.source.partition.own.start
-            is_own = rank == 0 or not tensor.source.partition.is_replicated
-        else:
-            part = tensor.whole() if isinstance(tensor, ShardedTensor) else tensor
-            first, is_own = 0, rank == 0
-        size = part.numel() if is_own else 0
-        if size > 0:
-            arrays[str(count)] = part.detach().contiguous().view(-1).view(torch.uint8)
-        described = {"array": str(count), "dtype": tensor.dtype, "shape": list(tensor.shape)}
-        return {_NOTE: described | {"own": (first, first + size), "is_cuda": tensor.is_cuda}}
+
+def outline_of(value: Any) -> Any:
+    """`value` with a note in place of each tensor that is lent. It is the same on all ranks."""
+
+    def note(tensor: ShardedTensor) -> Any:
+        source = tensor.source
+        if not isinstance(source, Owned) or source.lent_as is None or not tensor.is_dense:
+            return tensor.whole()
+        sizes = source.partition.sizes
+        pieces = [(source.engine.native.owner_of(i), size) for i, size in enumerate(sizes)]
+        described = {"array": source.lent_as, "dtype": tensor.dtype, "shape": list(tensor.shape)}
+        return {_NOTE: described | {"pieces": pieces}}
 
     with plain_tensors():
-        return tree_map_only(torch.Tensor, note, value), arrays
+        return tree_map_only(ShardedTensor, note, value)
 
 
 _NOTE = "shardopt array"
 
 
-def from_arrays(by_rank: list[Any], folder: Path, param: Param | None, device: torch.device) -> Any:
-    """The reverse, from all ranks' results. Of what has the shape of `param`, it reads a shard."""
-    first = by_rank[0]
-    if isinstance(first, dict) and _NOTE in first:
-        return _read([each[_NOTE] for each in by_rank], folder, param, device)
-    if isinstance(first, dict):
-        return {
-            key: from_arrays([each[key] for each in by_rank], folder, param, device)
-            for key in first
-        }
-    if isinstance(first, list | tuple):
-        members = zip(*by_rank, strict=True)
-        return type(first)(from_arrays(list(each), folder, param, device) for each in members)
-    return first
+def from_outline(outline: Any, folder: Path, param: Param | None, device: torch.device) -> Any:
+    """The reverse. Of what has the shape of `param`, it reads only a shard."""
+    if isinstance(outline, dict) and _NOTE in outline:
+        return _read(outline[_NOTE], folder, param, device)
+    if isinstance(outline, dict):
+        return {key: from_outline(each, folder, param, device) for key, each in outline.items()}
+    if isinstance(outline, list | tuple):
+        return type(outline)(from_outline(each, folder, param, device) for each in outline)
+    return outline
 
 
 def _read(
-    notes: list[dict[str, Any]], folder: Path, param: Param | None, device: torch.device
+    note: dict[str, Any], folder: Path, param: Param | None, device: torch.device
 ) -> torch.Tensor:
-    shape, dtype = torch.Size(notes[0]["shape"]), notes[0]["dtype"]
+    shape, dtype = torch.Size(note["shape"]), note["dtype"]
     if param is not None and (shape != param.shape or math.prod(shape) == 1):
         param = None
     own = param.partition.own if param else slice(0, shape.numel())
     values = torch.empty(own.stop - own.start, dtype=dtype, device="cpu")
-    for rank, note in enumerate(notes):
-        start, stop = max(own.start, note["own"][0]), min(own.stop, note["own"][1])
+    first = 0
+    for rank, size in note["pieces"]:
+        start, stop = max(own.start, first), min(own.stop, first + size)
         if start < stop:
             data = bytearray(_native.read_saved_array(folder, rank, note["array"]))
-            saved = torch.frombuffer(data, dtype=dtype)[start - note["own"][0] :]
-            values[start - own.start : stop - own.start] = saved[: stop - start]
+            saved = torch.frombuffer(data, dtype=dtype)
+            values[start - own.start : stop - own.start] = saved[start - first : stop - first]
+        first += size
     if param is None or param.partition.is_replicated:
-        return values.view(shape).to(device if param or notes[0]["is_cuda"] else "cpu")
+        return values.view(shape).to(device)
     return ShardedTensor.dense(Owned(param.weight, values.to(device)), shape)

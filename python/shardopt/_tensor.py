@@ -1,8 +1,8 @@
 """A tensor of the whole shape, of which each rank holds a part.
 
 An elementwise operator works on the parts, and a norm adds up theirs. Any other gathers its
-operands, runs, and keeps this rank's part of what it wrote. Which of these happens never depends
-on the rank.
+operands, runs, and keeps this rank's part of what it wrote. So does an operator that only reads, if
+some ranks do not run it.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ class _Copy:
 
 
 class ShardedTensor(torch.Tensor):
-    """Any use of its values is collective, unless it is at hand."""
+    """A write is collective. So is a read, unless the source is at hand or lent."""
 
     source: Source
     _copy: _Copy
@@ -336,11 +336,27 @@ def _shard_of(tensor: torch.Tensor, lead: ShardedTensor) -> torch.Tensor:
     return tensor.expand(lead.shape).reshape(-1)[lead.source.partition.own]
 
 
+def _is_alone(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether other ranks stay away from this operator, or give it other numbers."""
+    sharded = _sharded_in((args, kwargs))
+    if not all(each.source.is_lent for each in sharded):
+        return False
+    with plain_tensors():
+        operands = [
+            each.source.name if isinstance(each, ShardedTensor) else repr(each)
+            for each in tree_leaves((args, kwargs))
+            if not isinstance(each, torch.Tensor) or isinstance(each, ShardedTensor)
+        ]
+    return not sharded[0].source.engine.ranks.meet(str(op), ", ".join(operands))
+
+
 def _elementwise(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
     written = tree_leaves(private.written_arguments(op, args, kwargs))
     lead = _lead(operands, written)
     if lead is None or (kwargs.get("device") is not None and not Engine.is_updating):
+        return _on_wholes(op, args, kwargs)
+    if not written and _is_alone(op, args, kwargs):
         return _on_wholes(op, args, kwargs)
 
     overwrites = op.overloadpacket.__name__ in _OVERWRITING
@@ -381,6 +397,8 @@ def _norms(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors, order = args[0] if is_list else [args[0]], args[1] if len(args) > 1 else 2
     sharded = [each for each in _sharded_in(tensors) if _is_spread(each)]
     if not sharded or order <= 0 or any(args[2:]) or any(kwargs.values()):
+        return _on_wholes(op, args, kwargs)
+    if _is_alone(op, args, kwargs):
         return _on_wholes(op, args, kwargs)
 
     with plain_tensors():

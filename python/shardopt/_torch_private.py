@@ -14,7 +14,7 @@ try:
     from torch._dynamo.eval_frame import OptimizedModule, skip_code
     from torch._functorch._aot_autograd.utils import call_func_at_runtime_with_args
     from torch.utils import _foreach_utils
-    from torch.utils._pytree import tree_leaves, tree_map_only
+    from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
     aten: Any = torch.ops.aten
     _Operator, _Overloads = torch._ops.OpOverload, torch._ops.OpOverloadPacket
@@ -45,13 +45,21 @@ except (AttributeError, ImportError) as error:
         f"and {torch.__version__} lacks a call that it needs: {error}"
     ) from error
 
-__all__ = ["tree_leaves", "tree_map_only"]
+__all__ = ["tree_flatten", "tree_leaves", "tree_map_only"]
 
 
 def gloo_backend(group: dist.ProcessGroup) -> Any:
     """Collective. One of our own, which outlasts `destroy_process_group`."""
     store = _c10d.PrefixStore("shardopt/", group.get_group_store())
     return _c10d.ProcessGroupGloo(store, group.rank(), group.size())
+
+
+def users_gloo_backend() -> Any:
+    """The default group's. It raises RuntimeError if there is none."""
+    backend = dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
+    if not isinstance(backend, _c10d.ProcessGroupGloo):
+        raise RuntimeError("the default group does not use Gloo")
+    return backend
 
 
 # Storages.

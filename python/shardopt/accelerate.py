@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType, DummyOptim, DummyScheduler, GradScalerKwargs
 from torch import nn
 
-from shardopt import _groups, _launch, _settings, _shard, _units
+from shardopt import _groups, _launch, _settings, _shard, _state_folder, _units
 from shardopt._native import FileError, UsageError
 from shardopt._optimizer import Optimizer, StepResult
 from shardopt._parameter import param_of
@@ -168,11 +169,11 @@ class Accelerator(accelerate.Accelerator):
             raise UsageError(
                 "shardopt's Accelerator cannot be combined with FSDP, Megatron-LM or fp8"
             )
-        self._ranks = _launch.host_ranks()
-        self._ranks.set_timeout(
+        self._ranks = _launch.host_ranks(
+            None,
             self.init_handler.timeout.total_seconds()
             if self.init_handler and self.init_handler.timeout
-            else 1800
+            else 1800,
         )
         self._follow_config()
         self.native_amp = self.mixed_precision != "no"
@@ -449,8 +450,35 @@ class Accelerator(accelerate.Accelerator):
     def save_state(
         self, output_dir: str | None = None, safe_serialization: bool = True, **kwargs: Any
     ) -> Any:
-        """All ranks call it. The script's own hooks run with the model whole."""
+        """All ranks call it. If it fails, the folder and the older checkpoints are as they were.
+
+        The script's own hooks run with the model whole, and write into a temporary folder.
+        """
         self._ranks.barrier("save_state")
+        project = self.project_configuration
+        is_automatic = project.automatic_checkpoint_naming
+        if is_automatic:
+            folder = Path(self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}")
+        elif output_dir is None:
+            raise UsageError("save_state needs a folder, or automatic_checkpoint_naming")
+        else:
+            folder = Path(output_dir)
+        partial = _state_folder.begin(self._ranks, folder, is_automatic)
+        iteration = project.iteration
+        project.automatic_checkpoint_naming = False
+        try:
+            self._write_state(partial, safe_serialization, kwargs)
+        except BaseException:
+            project.iteration = iteration
+            shutil.rmtree(partial, ignore_errors=True)
+            raise
+        finally:
+            project.automatic_checkpoint_naming = is_automatic
+        keep = project.total_limit if is_automatic else None
+        _state_folder.commit(self._ranks, partial, folder, keep)
+        return folder
+
+    def _write_state(self, folder: Path, safe_serialization: bool, kwargs: dict[str, Any]) -> None:
         hooks = self._save_model_state_pre_hook
         models = self._models
         if not hooks:  # Otherwise accelerate would write a second copy of the weights.
@@ -462,19 +490,20 @@ class Accelerator(accelerate.Accelerator):
                 self.gathered() if hooks else contextlib.nullcontext(),
                 _launch.together(self._ranks, "save_state", FileError),
             ):
-                folder = Path(super().save_state(output_dir, safe_serialization, **kwargs))
+                super().save_state(str(folder), safe_serialization, **kwargs)
         finally:
             self._models = models
             for each in self._sharded:
                 each.hides_state = False
         for index, each in enumerate(self._sharded):
-            each.sharded.save(folder / SHARDS / str(index), keep=1)
-        return folder
+            each.sharded.save(folder / SHARDS / str(index))
 
     def load_state(
         self, input_dir: str | None = None, load_kwargs: Any = None, **kwargs: Any
     ) -> None:
         """All ranks call it. The script's own hooks get only the models that are not sharded."""
+        if input_dir is not None:
+            _state_folder.finish(self._ranks, Path(input_dir))
         models = self._models
         self._models = [each for each in models if not self._owner_of(each)]
         try:

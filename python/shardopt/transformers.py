@@ -1,6 +1,8 @@
 """transformers' `Trainer`, which shards with shardopt where it would have used DeepSpeed."""
 
 import functools
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ import torch
 import transformers
 from accelerate.utils import DummyOptim
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
-from transformers.trainer import SCHEDULER_NAME
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from shardopt import _gathered, _launch, _settings
 from shardopt._native import FileError, UsageError
@@ -33,6 +35,15 @@ class TrainingArguments(transformers.TrainingArguments):
         self.shardopt_config, self.deepspeed = self.deepspeed, None  # type: ignore[has-type]
         self.use_cpu = self.use_cpu or wants_cpu()  # type: ignore[has-type]
         super().__post_init__()
+
+
+def _is_finished(checkpoint: Path) -> bool:
+    """The Trainer writes its state last."""
+    try:
+        json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return False
+    return True
 
 
 class Trainer(transformers.Trainer):
@@ -95,6 +106,27 @@ class Trainer(transformers.Trainer):
 
     def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
         """Sharding moves it, and it may not fit whole."""
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """`True` passes over the checkpoints whose save did not finish."""
+        if resume_from_checkpoint is True:
+            folders = Path(self.args.output_dir).glob("checkpoint-*")
+            by_step = {
+                int(m[1]): each
+                for each in folders
+                if (m := re.fullmatch(r"checkpoint-(\d+)", each.name))
+            }
+            finished = [step for step, each in by_step.items() if _is_finished(each)]
+            if by_step:
+                resume_from_checkpoint = str(by_step[max(finished or by_step)])
+        if isinstance(resume_from_checkpoint, str | Path):
+            folder = Path(resume_from_checkpoint)
+            if folder.is_dir() and not _is_finished(folder):
+                raise FileError(
+                    f"the save into '{folder}' did not finish: it has no whole "
+                    f"{TRAINER_STATE_NAME}. Resume from the checkpoint before it"
+                )
+        return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
         self.accelerator.fallbacks |= {

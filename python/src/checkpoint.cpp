@@ -27,6 +27,63 @@ auto first_checkpoint(const Path& run, std::optional<std::int64_t> step) {
   return std::pair(folder, rules);
 }
 
+so::detail::BufferMap to_map(const Buffers& buffers) {
+  so::detail::BufferMap all;
+  for (const auto& [name, buffer] : buffers) {
+    const auto& [dtype, shape, bytes, is_parameter] = buffer;
+    all[name] = {dtype, shape, {bytes.c_str(), bytes.size()}, is_parameter};
+  }
+  return all;
+}
+
+using Bytes = nb::ndarray<const std::uint8_t, nb::c_contig>;
+/// The type, and the bytes of each piece.
+using Array = std::pair<std::string, std::vector<Bytes>>;
+/// The name, the shape, the weight, the moments and the updates.
+using ImportedParam = std::tuple<std::string, std::vector<std::int64_t>, std::optional<Array>,
+                                 std::map<std::string, Array>, std::optional<std::int64_t>>;
+
+std::span<const std::byte> span_of(const Bytes& bytes) {
+  return std::as_bytes(std::span(bytes.data(), bytes.size()));
+}
+
+void import_state(Optimizer& self, const std::string& origin,
+                  const std::vector<ImportedParam>& params, std::int64_t step, bool allow_missing,
+                  const Buffers& buffers) {
+  const auto array_of = [](const Array& given) {
+    so::ImportedArray array{type_named(given.first)};
+    for (const Bytes& piece : given.second) array.pieces.push_back(span_of(piece));
+    return array;
+  };
+  so::ImportedState imported{origin, {}, step, allow_missing};
+  for (const auto& [name, shape, weight, moments, updates] : params) {
+    so::ImportedParam& param = imported.params.emplace_back(so::ImportedParam{name, shape});
+    if (weight) param.weight = array_of(*weight);
+    for (const auto& [slot, moment] : moments) param.moments[slot] = array_of(moment);
+    param.updates = updates;
+  }
+  const so::detail::BufferMap map = to_map(buffers);
+  const nb::gil_scoped_release release;
+  namespace checkpoint = so::detail::checkpoint;
+  checkpoint::guarded(checkpoint::import_state, *self.engine, imported, map);
+}
+
+void lend(Optimizer& self, std::map<std::string, Bytes> arrays) {
+  using Arrays = decltype(arrays);
+  std::map<std::string, std::span<const std::byte>> spans;
+  for (const auto& [name, bytes] : arrays) spans[name] = span_of(bytes);
+  // The thread that drops them may not wait for the GIL.
+  std::shared_ptr<void> owner(new Arrays(std::move(arrays)), [](void* dropped) {
+    const auto free = [](void* held) {
+      delete static_cast<Arrays*>(held);
+      return 0;
+    };
+    if (Py_IsInitialized() != 0) Py_AddPendingCall(free, dropped);
+  });
+  const nb::gil_scoped_release release;
+  self.engine->lend(std::move(spans), std::move(owner));
+}
+
 class PythonBuffers final : public so::detail::ModuleBuffers {
  public:
   PythonBuffers(std::function<Buffers()> read, std::function<void(Buffers)> write)
@@ -34,12 +91,7 @@ class PythonBuffers final : public so::detail::ModuleBuffers {
 
   [[nodiscard]] so::detail::BufferMap read() const override {
     const nb::gil_scoped_acquire gil;
-    so::detail::BufferMap all;
-    for (const auto& [name, buffer] : read_()) {
-      const auto& [dtype, shape, bytes, is_parameter] = buffer;
-      all[name] = {dtype, shape, {bytes.c_str(), bytes.size()}, is_parameter};
-    }
-    return all;
+    return to_map(read_());
   }
 
   void write(const so::detail::BufferMap& buffers) override {
@@ -99,21 +151,35 @@ void bind_checkpoint(nb::module_& module, nb::class_<Optimizer>& optimizer) {
             return so::save(self, folder, options);
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+      .def("import_state", import_state)
+      .def("lend", lend)
+      .def("read_lent",
+           [](const Optimizer& self, int rank, std::string_view name) {
+             std::string bytes;
+             {
+               const nb::gil_scoped_release release;
+               bytes = self.engine->read_lent(rank, name);
+             }
+             return as_bytes(bytes);
+           })
       .def(
           "wait_for_save", [](Optimizer& self) { so::wait_for_save(self); }, WithoutGil())
       .def(
-          "finish_own_save",
-          [](Optimizer& self) {
-            if (auto& save = self.engine->state_dict().background_save; save.valid()) save.get();
-          },
+          "finish_own_save", [](Optimizer& self) { self.engine->state_dict().finish_own_save(); },
           WithoutGil())
       .def(
           "resume",
           [](Optimizer& self, const Path& folder, std::optional<std::int64_t> step, bool fall_back,
-             bool allow_missing, std::vector<std::string> skip) {
-            return so::resume(self, folder, {step, fall_back, allow_missing, std::move(skip)});
+             bool allow_missing, std::vector<std::string> skip,
+             const std::function<std::string(so::Resumed)>& fault_of) {
+            const auto check = [&](const so::Resumed& found) {
+              if (const std::string fault = fault_of(found); !fault.empty())
+                throw so::FileError(fault);
+            };
+            return so::resume(self, folder,
+                              {step, fall_back, allow_missing, std::move(skip), check});
           },
-          nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), WithoutGil())
+          nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), WithoutGil())
       .def(
           "load_weights",
           [](Optimizer& self, const Path& path, std::string prefix, bool allow_missing,

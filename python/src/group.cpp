@@ -1,5 +1,8 @@
 #include <shardopt/detail/base/leak.hpp>
-#include <shardopt/detail/comm/transport_connector.hpp>
+#include <shardopt/detail/comm/host_connector.hpp>
+#include <shardopt/detail/comm/lost_save.hpp>
+#include <shardopt/detail/comm/rendezvous.hpp>
+#include <shardopt/detail/comm/together.hpp>
 #include <shardopt/transport.hpp>
 #ifdef WITH_CUDA
 #include <shardopt/cuda.hpp>
@@ -13,11 +16,15 @@ namespace {
 using HostBytes = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::device::cpu, nb::array_api>;
 using Carry = std::function<void(int, HostBytes)>;
 
-/// Its two functions are Python's, and take the GIL.
+/// Its functions are Python's, and take the GIL.
 class PythonTransport final : public so::Transport {
  public:
-  PythonTransport(int rank, int size, Carry send, Carry receive)
-      : rank_(rank), size_(size), send_(std::move(send)), receive_(std::move(receive)) {}
+  PythonTransport(int rank, int size, Carry send, Carry receive, std::function<void()> close)
+      : rank_(rank),
+        size_(size),
+        send_(std::move(send)),
+        receive_(std::move(receive)),
+        close_(std::move(close)) {}
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return size_; }
@@ -26,6 +33,10 @@ class PythonTransport final : public so::Transport {
     carry(send_, to, {const_cast<std::byte*>(bytes.data()), bytes.size()});  // NOLINT(*-const-cast)
   }
   void receive(int from, std::span<std::byte> bytes) override { carry(receive_, from, bytes); }
+  bool cancel() noexcept override {
+    close_();
+    return true;
+  }
 
  private:
   static void carry(const Carry& function, int peer, std::span<std::byte> bytes) {
@@ -41,6 +52,7 @@ class PythonTransport final : public so::Transport {
   int size_;
   Carry send_;
   Carry receive_;
+  std::function<void()> close_;
 };
 
 /// Lets Ctrl-C end a wait.
@@ -85,17 +97,45 @@ void gather(Ranks& self, std::string_view call, std::string_view subject,
       });
 }
 
+/// Whether all ranks have come to this call. Otherwise each that comes makes it alone.
+bool meet(Ranks& self, std::string_view function, std::string_view subject) {
+  so::detail::ProcessGroup& group = *self.group.process_group();
+  const so::detail::Call call(function, subject,
+                              static_cast<std::int64_t>(std::hash<std::string_view>()(subject)));
+  if (!so::detail::Rendezvous::is_joined(group, call)) return false;
+  group.announce(call);
+  return true;
+}
+
+/// Whether all ranks depart within so many seconds.
+bool announce_departure(Ranks& self, double seconds) {
+  using so::detail::Clock;
+  so::detail::ProcessGroup& group = *self.group.process_group();
+  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+  so::detail::HostConnector::of(self.group).announce_departure();
+  group.is_departing = true;
+  const auto is_over = [&] { return group.failed() || group.agreed() == group.announced(); };
+  while (!is_over() && Clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return is_over();
+}
+
 }  // namespace
 
 void bind_group(nb::module_& module) {
+  module.def("has_lost_save", [] { return so::detail::has_lost_save.load(); });
   nb::class_<Ranks>(module, "Ranks")
       .def_static("alone", [] { return Ranks{so::single_rank_group()}; })
       .def_static(
           "connect",
-          [](int rank, int size, Carry send, Carry receive, bool shared_memory) {
+          [](int rank, int size, Carry send, Carry receive, std::function<void()> close,
+             bool shared_memory, double timeout) {
             return kept({so::make_group(
-                std::make_shared<PythonTransport>(rank, size, std::move(send), std::move(receive)),
-                {.shared_memory = shared_memory, .while_waiting = run_signal_handlers})});
+                std::make_shared<PythonTransport>(rank, size, std::move(send), std::move(receive),
+                                                  std::move(close)),
+                {.shared_memory = shared_memory,
+                 .timeout = std::chrono::duration<double>(timeout),
+                 .while_waiting = run_signal_handlers})});
           },
           WithoutGil())
       .def("on_gpu", on_gpu, WithoutGil())
@@ -118,6 +158,7 @@ void bind_group(nb::module_& module) {
             self.group.process_group()->announce(so::detail::Call(call, subject));
           },
           WithoutGil())
+      .def("meet", meet, WithoutGil())
       .def("gather", gather, WithoutGil())
       .def(
           "together",
@@ -142,13 +183,9 @@ void bind_group(nb::module_& module) {
       .def(
           "fail", [](Ranks& self, std::string_view why) { self.group.process_group()->fail(why); },
           WithoutGil())
+      .def("announce_departure", announce_departure, WithoutGil())
       .def(
-          "depart",
-          [](Ranks& self) {
-            if (auto* connector =
-                    dynamic_cast<so::detail::TransportConnector*>(self.group.connector().get()))
-              connector->depart();
-          },
+          "leave", [](Ranks& self) { so::detail::HostConnector::of(self.group).leave_quietly(); },
           WithoutGil());
 }
 

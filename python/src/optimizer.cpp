@@ -126,6 +126,8 @@ void take_over(Optimizer& self, const Optimizer& earlier,
   so::detail::StateDict& state = self.engine->state_dict();
   const so::detail::StateDict& old = earlier.engine->state_dict();
   state.save_history = old.save_history;
+  state.job = old.job;
+  state.lent().lend(old.lent().foreign());
   state.counts = old.counts;
   state.counts.by_param.clear();
   for (const auto& source : sources)
@@ -200,21 +202,10 @@ nb::class_<Optimizer> bind_optimizer(nb::module_& module) {
           },
           nb::arg(), nb::arg().none(), nb::arg(), WithoutGil())
       .def(
-          "set_moment",
-          [](Optimizer& self, std::size_t param, std::string_view name,
-             const std::optional<Floats>& values) {
-            self.engine->set_moment(self.param(param), name, view_of(self, param, values));
-          },
-          nb::arg(), nb::arg(), nb::arg().none(), WithoutGil())
-      .def(
           "set_update_count",
           [](Optimizer& self, std::size_t param, std::int64_t count) {
             self.engine->set_update_count(self.param(param), count);
           },
-          WithoutGil())
-      .def(
-          "set_step_count",
-          [](Optimizer& self, std::int64_t count) { self.engine->set_step_count(count); },
           WithoutGil())
       .def("master_weight",
            [](const Optimizer& self, std::size_t param) {

@@ -1,5 +1,4 @@
 #include <shardopt/config.hpp>
-#include <shardopt/detail/config/config_keys.hpp>
 
 #include "module.hpp"
 
@@ -129,17 +128,18 @@ void bind_options(nb::module_& module) {
 
   nb::class_<so::Config>(module, "Config")
       .def("__init__",
-           [](so::Config* self, const std::filesystem::path& path, const nb::dict& overrides,
-              const nb::dict& fallbacks, int ranks) {
+           [](so::Config* self, const std::filesystem::path& path, const std::string& text,
+              const nb::dict& overrides, const nb::dict& fallbacks, int ranks) {
              so::ConfigValues given = values_in(overrides);
              given.ranks = ranks;
-             new (self) so::Config(so::read_config(path, given, values_in(fallbacks)));
+             new (self) so::Config(text.empty()
+                                       ? so::read_config(path, given, values_in(fallbacks))
+                                       : so::parse_config(text, path, given, values_in(fallbacks)));
            })
       .def("settings", settings_of)
       .def_ro("has_optimizer", &so::Config::has_optimizer)
       .def("options", [](const so::Config& self) { return so::options_of(self); })
-      .def("warnings",
-           [](const so::Config& self) { return so::detail::config::warnings_among(self.notes); })
+      .def_ro("warnings", &so::Config::warnings)
       .def("__str__", [](const so::Config& self) { return to_string(self); });
 }
 

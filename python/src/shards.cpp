@@ -31,6 +31,8 @@ std::vector<std::int64_t> shard_sizes(const Optimizer& self, std::size_t param) 
 void bind_shards(nb::class_<Optimizer>& optimizer) {
   optimizer.def("shard", shard_of)
       .def("shard_sizes", shard_sizes)
+      .def("owner_of", [](const Optimizer& self,
+                          int shard) { return self.engine->state_dict().context.owner_of(shard); })
       .def(
           "reduce_gradients", [](Optimizer& self) { return self.engine->reduce_gradients(); },
           WithoutGil())

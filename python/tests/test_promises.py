@@ -97,8 +97,8 @@ def stop_one_rank(rank, how, folder):
             time.sleep(60)
         if how == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
-        if how == "save":
-            opt.save(folder)
+        if how == "resume":
+            opt.resume(folder)
         return
     train(opt, model, [1])
 
@@ -110,8 +110,8 @@ def stop_one_rank(rank, how, folder):
         ("raise", "ValueError: bad batch"),
         ("interrupt", "KeyboardInterrupt"),
         ("kill", "lost rank 1"),
-        ("return", "has ended"),
-        ("save", "save"),
+        ("return", "has returned"),
+        ("resume", "resume"),
     ],
 )
 def test_what_stops_one_rank_ends_the_others_with_its_cause(how, cause, shared_memory, tmp_path):
@@ -130,12 +130,11 @@ def interrupt_a_wait(rank, folder):
     if rank == 0:
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
-            opt.master_weight("spare.bias")
+            opt.step()
         finally:
             (folder / "left").touch()
     while not (folder / "left").exists():
         time.sleep(0.01)
-    opt.master_weight("spare.bias")
     opt.step()
 
 

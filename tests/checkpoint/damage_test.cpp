@@ -118,7 +118,7 @@ TEST_CASE("another model or another rule is an error that says what differs") {
   train({}, other, [&](TestOptimizer& opt, so::Group&) {
     check_error<so::FileError>(
         [&] { resume(opt, saved.run); },
-        {"'small' has shape [5, 3], but was saved with [3, 5]", "'new' is not in the checkpoint",
+        {"'small' has shape [3, 5], but the model's has [5, 3]", "'new' is missing",
          "'large' is not in the model", ".allow_missing"});
   });
   train({2, all_8bit_policies().front()}, saved.model, [&](TestOptimizer& opt, so::Group&) {

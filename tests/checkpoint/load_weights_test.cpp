@@ -98,8 +98,8 @@ TEST_CASE("all that does not fit is listed, and nothing is loaded") {
     opt.set_all(1);
     check_error<so::FileError>(
         [&] { load_weights(opt, folder); },
-        {"model\n  'b' and 'b.tied' differ", "'absent' is missing",
-         "'misshapen' has shape [1,2], but the model's has [2]", "'integers' is I8"});
+        {"'b' and 'b.tied' differ", "'absent' is missing",
+         "'misshapen' has shape [1, 2], but the model's has [2]", "'integers' is I8"});
     CHECK(opt.master_weight(m.a) == TwoUnits::all(1));
   });
 }
@@ -165,7 +165,7 @@ TEST_CASE("allow_resize loads the rows that both have, and leaves no row unset")
                                  {"only 100 of the model's 130 rows", "initialize"});
       opt.set_weight(grown, Values(910, 5));
       check_error<so::FileError>([&] { load_weights(opt, folder / "wide.safetensors", resizing); },
-                                 {"'grown' has shape [70,10]", "'shrunk' has shape [700,1]"});
+                                 {"'grown' has shape [70, 10]", "'shrunk' has shape [700, 1]"});
       CHECK(load_weights(opt, folder, resizing).resized == Names{"grown", "shrunk"});
       CHECK(opt.weight(grown) == padded);
       CHECK(opt.weight(shrunk) == Values(values.begin(), values.begin() + 600));

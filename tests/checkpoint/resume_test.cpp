@@ -183,8 +183,9 @@ TEST_CASE("a new head starts afresh while the body keeps its moments, in the sam
           [&](TestOptimizer& opt, so::Group&) {
             check_error([&] { resume(opt, run, {.skip = {"haed"}}); }, {"'haed'"});
             if (same_name) {
-              check_error<so::FileError>([&] { resume(opt, run, {.allow_missing = true}); },
-                                         {"'head' has shape [600]", ".skip"});
+              check_error<so::FileError>(
+                  [&] { resume(opt, run, {.allow_missing = true}); },
+                  {"'head' has shape [10], but the model's has [600]", ".skip"});
             }
             resume(opt, run, given);
             check_error([&] { opt.weight(head); }, {"never set"});
@@ -218,7 +219,7 @@ TEST_CASE("allow_missing finds a tied weight under its other name, and refuses t
   });
   train({}, TwoUnits().model, [&](TestOptimizer& opt, so::Group&) {
     check_error<so::FileError>([&] { resume(opt, run, {.allow_missing = true}); },
-                               {"no parameter has a name"});
+                               {"no tensor has a name"});
   });
 }
 

@@ -56,7 +56,7 @@ TEST_CASE("saving a step again replaces it, also from another world size") {
     });
   }
   CHECK(list_folder(run / "step-000000") ==
-        "manifest.json rank-00000.safetensors rank-00001.safetensors");
+        "manifest.json rank-00000.2.safetensors rank-00001.2.safetensors");
 
   TwoUnits other;
   other.model.add_param(other.first, "c", {1});
@@ -111,29 +111,34 @@ TEST_CASE("a save that cannot be right is refused on all ranks, and training goe
   CHECK(list_folder(run) == "file");
 }
 
-TEST_CASE(
-    "a save on rank 0 alone, or into different folders, is an error that harms no checkpoint") {
+TEST_CASE("ranks that save into different folders each write a whole checkpoint") {
+  const TwoUnits m;
+  const ScratchFolder runs;
+  train({}, m.model, [&](TestOptimizer& opt, so::Group& group) {
+    opt.set_all(2);
+    save(opt, runs / std::to_string(group.rank()));
+  });
+  for (const char* run : {"0", "1"}) {
+    train({}, m.model, [&](TestOptimizer& opt, so::Group&) {
+      resume(opt, runs / run);
+      CHECK(opt.weight(m.a) == TwoUnits::all(2));
+    });
+  }
+}
+
+TEST_CASE("a trainer that cannot use the saved state refuses it, and nothing is loaded") {
   const TwoUnits m;
   const ScratchFolder run;
-  const auto check_fails = [&](const auto& on_rank_1,
-                               std::initializer_list<std::string_view> parts) {
-    const auto body = [&](TestOptimizer& opt, so::Group& group) {
-      opt.set_all(1);
-      save(opt, run);
-      opt.set_all(2);
-      check_error<so::GroupError>(
-          [&] { group.rank() == 0 ? void(save(opt, run)) : on_rank_1(opt); }, parts);
+  train({}, m.model, [&](TestOptimizer& opt, so::Group& group) {
+    opt.set_all(1);
+    save(opt, run, {.state = "old"});
+    opt.set_all(2);
+    const auto check = [&](const so::Resumed& found) {
+      if (group.rank() == 1) throw so::FileError("its state is " + found.state.at(0));
     };
-    train({}, m.model, body);
-    train({}, m.model, [&](TestOptimizer& opt, so::Group&) {
-      resume(opt, run);
-      CHECK(opt.weight(m.a) == TwoUnits::all(1));
-    });
-  };
-  check_fails([](TestOptimizer& opt) { opt.step(); },
-              {"rank 0 called save(", "rank 1 called step()", "All ranks must"});
-  check_fails([&](TestOptimizer& opt) { save(opt, run / "own"); },
-              {"rank 0 called save(", "/own)"});
+    check_error<so::FileError>([&] { resume(opt, run, {.check = check}); }, {"its state is old"});
+    CHECK(opt.weight(m.a) == TwoUnits::all(2));
+  });
 }
 
 }  // namespace

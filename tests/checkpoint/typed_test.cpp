@@ -41,7 +41,7 @@ TEST_CASE("integers and frozen masters leave and come back unrounded, by every r
   train({}, floats, [&](TestOptimizer& opt, so::Group&) {
     check_error<so::FileError>([&] { load_weights(opt, file); }, {"'codes' is U8"});
     check_error<so::FileError>([&] { resume(opt, folder / "run", {.allow_missing = true}); },
-                               {"'codes' was saved with another type"});
+                               {"'codes' is U8"});
   });
 }
 

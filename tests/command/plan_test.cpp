@@ -200,12 +200,10 @@ TEST_CASE("a file that holds part of a model, or none, says what to give") {
   };
   const char* shard = "model-00002-of-00003.safetensors";
   write_safetensors(folder / shard, {{"a.lora_A.weight", raw_tensor({1}, {1})}});
-  for (const char* name : {shard, ""})
-    CHECK(command(plan_of(name)).find("one shard of 3") != std::string::npos);
-  CHECK(command(plan_of(shard)).find("LoRA's tensors alone") != std::string::npos);
+  for (const char* name : {shard, ""}) check_command_fails(plan_of(name), "one shard of 3");
   write_file(folder / "model.safetensors.index.json",
              fmt::format(R"({{"weight_map": {{"a.lora_A.weight": "{}"}}}})", shard));
-  CHECK(command(plan_of("")).find("one shard") == std::string::npos);
+  CHECK(command(plan_of("")).find("LoRA's tensors alone") != std::string::npos);
 
   for (const char* text : {R"({"model_type": "resnet", "depths": [3, 4, 6, 3]})",
                            R"({"n_embd": 768, "n_layer": 12})"}) {

@@ -164,8 +164,8 @@ TEST_CASE("a line that could have been meant otherwise gets a note") {
   CHECK(cut["parameters"] == 560'000);
   CHECK(notes_say(
       cut, "line 3, 'Total 990000', was passed over as a total, though the tensors have 560000"));
-  CHECK(
-      notes_say(plan_of_table("Llama 2\n" + clean), "line 1, 'Llama 2', was counted as a tensor"));
+  const ScratchFolder folder;
+  check_command_fails(plan_table(folder, "Llama 2\n" + clean), "line 1, 'Llama 2', may be a title");
 
   for (const char* text : {"a.weight 3x4 False\nb.weight 5 True\n",
                            "name,shape,frozen\na.weight,3x4,yes\nb.weight,5,no\n"}) {

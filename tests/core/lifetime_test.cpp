@@ -1,8 +1,8 @@
-#include <shardopt/detail/comm/links/link_transport.hpp>
-#include <shardopt/detail/comm/transport_connector.hpp>
+#include <shardopt/detail/engine/state_dict.hpp>
 #include <shardopt/shardopt.hpp>
 
 #include "support/checks.hpp"
+#include "support/mirror_transport.hpp"
 #include "support/queue_transport.hpp"
 
 namespace test {
@@ -42,39 +42,46 @@ TEST_CASE("one rank has nobody to wait for, and goes on") {
   CHECK(opt->step().applied);
 }
 
-struct Breakable final : so::detail::links::LinkTransport {
-  using LinkTransport::LinkTransport;
+/// One rank, alone.
+struct Breakable final : MirrorTransport {
+  using MirrorTransport::MirrorTransport;
 
-  std::optional<so::detail::Notice> receive_notice() override {
+  bool poll() override {
     if (std::exchange(is_broken, false)) throw std::runtime_error("the network broke");
-    return LinkTransport::receive_notice();
+    return true;
   }
 
   bool is_broken = false;
 };
 
-struct Unsplittable final : so::detail::TransportConnector {
-  using TransportConnector::TransportConnector;
-
- private:
-  std::shared_ptr<TransportConnector> make_child(const std::vector<int>& /*members*/) override {
-    throw std::logic_error("this test does not split");
-  }
-};
-
 TEST_CASE("what goes wrong while a lease's destructor runs is thrown by the next call") {
   const TwoUnits m;
-  auto transport = std::make_unique<Breakable>(std::make_shared<so::detail::links::Links>(
-      std::make_shared<QueueTransport>(std::make_shared<Queues>(), 0, 1), false));
+  auto transport = std::make_unique<Breakable>(1);
   bool& is_broken = transport->is_broken;
-  const auto ranks = std::make_shared<so::detail::TransportGroup>(std::move(transport));
-  so::Group group(ranks, std::make_shared<Unsplittable>(ranks));
+  const so::Group real = so::single_rank_group();
+  so::Group group(std::make_shared<so::detail::ProcessGroup>(std::move(transport)),
+                  real.connector());
   const auto opt = make_optimizer({2}, group, m.model);
   opt->set_all(1);
   auto lease = opt->backward(m.first);
   is_broken = true;
   lease.reset();
   check_error<so::GroupError>([&] { opt->step(); }, {"the network broke"});
+}
+
+TEST_CASE("state is freed once all ranks have ended its optimizer") {
+  const TwoUnits m;
+  run_over_queues(3, 2, [&](so::Group& group) {
+    auto opt = make_optimizer({3}, group, m.model);
+    const std::weak_ptr arena = opt->engine().state_dict().context.arenas().front();
+    if (group.rank() != 2) opt.reset();
+    group.barrier();
+    CHECK_FALSE(arena.expired());
+    group.barrier();
+    opt.reset();
+    group.barrier();
+    CHECK(arena.expired());
+  });
 }
 
 }  // namespace

@@ -67,15 +67,15 @@ TEST_CASE("`last` on one rank alone at stage 1 is an error") {
                        {"rank 0 called end of last backward(first)", "rank 1 called step()"});
 }
 
-TEST_CASE("reading a master weight on rank 0 alone is an error at every stage") {
+TEST_CASE("setting a weight on rank 0 alone is an error at every stage") {
   const TwoUnits m;
   for (const Policies& policies : all_stages()) {
     check_all_ranks_fail({3, policies}, m.model,
                          [&](TestOptimizer& opt, so::Group& group) {
                            opt.contribute(m.a, 1);
-                           if (group.rank() == 0) opt.master_weight(m.b);
+                           if (group.rank() == 0) opt.set_weight(m.b, TwoUnits::all(2));
                          },
-                         {"rank 0 called master_weight(b)", "called step()", "All ranks must"});
+                         {"rank 0 called set_weight(b)", "called step()", "All ranks must"});
   }
 }
 

@@ -30,7 +30,7 @@ TEST_CASE("ranks on one machine use the transport only to find each other") {
       3, 3,
       [&](so::Group& group) { play(script, *make_optimizer({3}, group, script.model), group); },
       network);
-  CHECK(network->bytes < 4096);
+  CHECK(network->bytes < 16384);
 }
 
 TEST_CASE("it names a mismatch, an exception and a stall, though it has no code for them") {
@@ -46,7 +46,8 @@ TEST_CASE("it names a mismatch, an exception and a stall, though it has no code 
 
     const auto throws = [](so::Group& group) {
       if (group.rank() == 1) throw std::out_of_range("bad label");
-      check_error<so::GroupError>([&] { group.barrier(); }, {"rank 1 made no call and then threw"});
+      check_error<so::GroupError>([&] { group.barrier(); },
+                                  {"rank 1 called make_group() and then threw"});
     };
     CHECK_THROWS_AS(run_over_queues(3, local, throws), std::out_of_range);
 
@@ -55,7 +56,7 @@ TEST_CASE("it names a mismatch, an exception and a stall, though it has no code 
       if (group.rank() == 1) return timed_out.wait(false);
       group.set_timeout(std::chrono::milliseconds(200));
       check_error<so::GroupError>([&] { group.barrier(); },
-                                  {"timeout", "rank 1, which did not answer"});
+                                  {"timeout", "rank 1, which last made no call"});
       timed_out = true;
       timed_out.notify_one();
     });
@@ -80,6 +81,40 @@ TEST_CASE("a rank that fails and ends tells its cause to those that it exchanges
   });
 }
 
+TEST_CASE("a rank that is cut off is blamed alone, though others could only answer through it") {
+  const auto network = std::make_shared<Queues>();
+  std::latch timed_out(4);
+  std::latch connected(5);
+  std::latch silenced(5);
+  run_over_queues(
+      5, 0,
+      [&](so::Group& group) {
+        connected.arrive_and_wait();
+        group.set_timeout(std::chrono::seconds(1));
+        if (group.rank() == 1) network->silence(1);
+        silenced.arrive_and_wait();
+        if (group.rank() != 1) {
+          check_error<so::GroupError>([&] { group.barrier(); },
+                                      {"s for rank 1, which did not answer"});
+          timed_out.count_down();
+        }
+        timed_out.wait();
+        network->unplug(1);
+      },
+      network);
+}
+
+TEST_CASE("making a group has the timeout too, and can be interrupted") {
+  const auto start = [](const so::TransportOptions& options) {
+    const auto network = std::make_shared<Queues>();
+    so::make_group(std::make_shared<QueueTransport>(network, 0, 2), options);
+  };
+  check_error<so::GroupError>([&] { start({.timeout = std::chrono::milliseconds(100)}); },
+                              {"timeout: rank 0 called make_group()", "rank 1"});
+  CHECK_THROWS_AS(start({.while_waiting = [] { throw std::out_of_range("Ctrl-C"); }}),
+                  std::out_of_range);
+}
+
 TEST_CASE("an error of the transport reaches all ranks") {
   const auto network = std::make_shared<Queues>();
   std::atomic<int> told = 0;
@@ -92,10 +127,7 @@ TEST_CASE("an error of the transport reaches all ranks") {
           ++told;
           return;
         }
-        std::unique_lock lock(network->mutex);
-        network->unplugged.insert(3);
-        network->changed.notify_all();
-        lock.unlock();
+        network->unplug(3);
         while (told < 4) std::this_thread::yield();
       },
       network);

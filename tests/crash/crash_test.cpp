@@ -11,6 +11,7 @@
 #include <mutex>
 #include <shardopt/run_ranks.hpp>
 
+#include "shardopt/detail/comm/lost_save.hpp"
 #include "support/checkpoints.hpp"
 
 namespace {
@@ -198,6 +199,7 @@ TEST_CASE("a background save that fails unasked is thrown or else printed, once"
     const std::string text = stderr_of(job);
     CHECK(text.starts_with("shardopt: the background save of rank 0 failed: cannot "));
     CHECK(text.find("No space left on device\n") == text.size() - 24);
+    CHECK(so::detail::has_lost_save.exchange(false));  // Or this program would end with status 1.
   };
   CHECK(stderr_of([&] {
           check_error<so::GroupError>([&] { run_ranks(1, lose_a_save); },
@@ -374,8 +376,8 @@ TEST_CASE("each rank reads its own part, once to verify and once to load") {
   disk.bytes_read = 0;
   train({4, {1}}, model, [&](TestOptimizer& opt, so::Group&) { resume(opt, run); });
   // A range ends within a chunk of 1 MiB: 4 ranks each have a header and 3 ranges.
-  CHECK(disk.bytes_read >= model.elements() * 2 * 12);
-  CHECK(disk.bytes_read <= 2 * ((12 * model.elements()) + (4 * 4 << 20)));
+  CHECK(disk.bytes_read >= model.elements() * (4 + (2 * 8)));  // An unset weight is read once.
+  CHECK(disk.bytes_read <= (20 * model.elements()) + (2 * 4 * 4 << 20));
   disk.bytes_read = 0;
   train({4, {1}}, model,
         [&](TestOptimizer& opt, so::Group&) { load_weights(opt, run / "model.safetensors"); });

@@ -106,6 +106,7 @@ TEST_CASE("a run starts from pretrained weights, and the next from its checkpoin
       }
       so::save(opt, "run", {.state = loader.position(), .keep = 3});
       so::export_weights(opt, "tuned/model.safetensors");
+      if (group.rank() == 0) so::save(opt, "alone", {.state = loader.position()});
       const std::string expected = run == 0 ? start : start + "+";
       CHECK(loader.at == expected);
     });

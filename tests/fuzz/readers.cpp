@@ -15,7 +15,7 @@ namespace so = shardopt;
 using namespace so::detail::checkpoint;
 
 void safetensors(std::string_view bytes) {
-  if (bytes.starts_with('{')) return void(parse_index(so::detail::as_utf8(bytes)));
+  if (bytes.starts_with('{')) return void(parse_index(so::detail::as_utf8(std::string(bytes))));
   const std::int64_t length = json_length(bytes.substr(0, length_bytes), std::ssize(bytes));
   const Header header =
       parse_header(bytes.substr(length_bytes, static_cast<std::size_t>(length)), std::ssize(bytes));
@@ -34,7 +34,8 @@ void manifest(std::string_view bytes) {
 }
 
 void config(std::string_view bytes) {
-  const auto document = so::detail::config::parse_document("input", so::detail::as_utf8(bytes));
+  const auto document =
+      so::detail::config::parse_document("input", so::detail::as_utf8(std::string(bytes)));
   for (const auto& entry : document.entries()) {
     if (entry.key.ends_with("config_file")) return;  // It must not open this machine's files.
   }
@@ -45,7 +46,7 @@ void config(std::string_view bytes) {
 }
 
 void table(std::string_view bytes) {
-  command::make_model(command::parse_table(so::detail::as_utf8(bytes)).tensors);
+  command::make_model(command::parse_table(so::detail::as_utf8(std::string(bytes))).tensors);
 }
 
 }  // namespace

@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../../include"
 
 # From the lowest to the highest. Folders that are joined by a comma do not know each other.
-layers='base io ops layout device device/cpu,device/cuda comm comm/threads,comm/mpi,comm/nccl,comm/links state engine checkpoint,config,libtorch'
+layers='base io ops layout device device/cpu,device/cuda comm comm/threads,comm/processes,comm/nccl comm/mpi state engine checkpoint,config,libtorch'
 
 # shellcheck disable=SC2016 # The dollars are awk's.
 check() {
@@ -53,7 +53,7 @@ finds() (
 )
 
 finds ops/jobs.hpp detail/layout/layout.hpp 'jobs.hpp includes shardopt/detail/layout/layout.hpp'
-finds comm/mpi/borrow.hpp detail/comm/threads/thread_group.hpp 'borrow.hpp includes'
+finds comm/processes/tree.hpp detail/comm/threads/thread_transport.hpp 'tree.hpp includes'
 finds layout/layout.hpp group.hpp 'by way of shardopt/group.hpp'
 finds loose.hpp error.hpp 'loose.hpp is in no layer'
 check

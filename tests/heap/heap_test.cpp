@@ -13,7 +13,8 @@ void take_step(Optimizer& opt, bool overflow) {
     for (const so::UnitId unit : model.units()) opt.forward(unit, {.ema = micro == 1}).end();
     for (const so::UnitId unit : model.units()) {
       const auto lease = opt.backward(unit);
-      lease.grad(model.params(unit).front())[0] = so::float16(overflow ? HUGE_VALF : 1);
+      lease.grad(model.params(unit).front())[0] =
+          so::float16(overflow ? HUGE_VALF : static_cast<float>(opt.loss_scale() / 65536));
     }
   }
   opt.step({.weight = 2});

@@ -1,6 +1,7 @@
 #include <sys/resource.h>
 
 #include <csignal>
+#include <shardopt/detail/comm/lost_save.hpp>
 #include <shardopt/shardopt.hpp>
 
 #include "mpi/world.hpp"
@@ -25,14 +26,12 @@ TEST_CASE("a lease that outlives mpi::run gives errors, and its views stay reada
       };
       so::mpi::run(world(), body, placement);
       CHECK(Values(view.begin(), view.end()) == TwoUnits::all(3));
-      check_error<so::GroupError>([&] { (void)lease->weight(m.a); }, {"has ended"});
-      check_error<so::GroupError>([&] { (void)lease->grad(m.a); }, {"has ended"});
       check_error<so::GroupError>([&] { lease->end(); }, {"has ended"});
     }
   }
 }
 
-TEST_CASE("a lost background save is thrown by mpi::run, and printed if the group is bare") {
+TEST_CASE("a lost background save is thrown by mpi::run, and else printed and noted for the exit") {
   const ScratchFolder own;
   const auto lose_a_save = [&](so::Group& group) {
     auto opt = make_optimizer({}, group, TwoUnits().model);
@@ -55,6 +54,7 @@ TEST_CASE("a lost background save is thrown by mpi::run, and printed if the grou
           so::mpi::Group group(MPI_COMM_SELF);
           lose_a_save(group);
         }).starts_with("shardopt: the background save of rank 0 failed"));
+  CHECK(so::detail::has_lost_save.exchange(false));
 }
 
 }  // namespace

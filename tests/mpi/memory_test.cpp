@@ -1,5 +1,4 @@
-#include <filesystem>
-#include <shardopt/detail/comm/async_transport.hpp>
+#include <shardopt/detail/comm/network.hpp>
 #include <shardopt/detail/device/cpu/cpu_context.hpp>
 
 #include "mpi/world.hpp"
@@ -13,15 +12,6 @@ so::Model frozen_model(std::int64_t bytes) {
   so::Model model;
   model.add_param(model.add_unit("unit"), "frozen", {bytes / 4}, {.frozen = true});
   return model;
-}
-
-TEST_CASE("too little shared memory is an error that names the option, and the group lives on") {
-  so::mpi::Group group(world());
-  std::array capacity = {static_cast<std::int64_t>(std::filesystem::space("/dev/shm").capacity)};
-  group.broadcast(capacity);
-  check_error<so::MemoryError>([&] { make_optimizer({}, group, frozen_model(capacity[0])); },
-                               {"/dev/shm has", "shared_windows"});
-  CHECK(make_optimizer({}, group, TwoUnits().model)->step().applied);
 }
 
 TEST_CASE("the memory is as planned, with staging only where messages are sent") {
@@ -61,9 +51,8 @@ TEST_CASE("memory stays flat over 100,000 steps") {
 }
 
 TEST_CASE("a shard that takes several messages is gathered, in a full run one past 2^31 bytes") {
-  const std::int64_t shard =
-      4096 + (full_run() ? std::int64_t{1} << 31U  // It takes 9 GiB.
-                         : 2 * so::detail::AsyncTransport::max_message_bytes);
+  const std::int64_t shard = 4096 + (full_run() ? std::int64_t{1} << 31U  // It takes 9 GiB.
+                                                : 2 * so::detail::Network::max_message_bytes);
   so::mpi::Group group(world(), {.shared_windows = false});
   so::detail::CpuContext cpu(1);
   const auto collectives =

@@ -67,10 +67,9 @@ TEST_CASE("a collective call on rank 0 alone is an error") {
   const TwoUnits m;
   const RankBody body = [&](TestOptimizer& opt, so::Group& group) {
     opt.contribute(m.a, 1);
-    if (group.rank() == 0) opt.master_weight(m.b);
+    if (group.rank() == 0) opt.set_weight(m.b, TwoUnits::all(2));
   };
-  check_all_ranks_fail(2, m.model, body,
-                       {"rank 0 called master_weight(b)", "rank 1 called step()"});
+  check_all_ranks_fail(2, m.model, body, {"rank 0 called set_weight(b)", "rank 1 called step()"});
 }
 
 TEST_CASE("unused parameters and a rank with no data hold nobody up") {

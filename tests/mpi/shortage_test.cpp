@@ -16,11 +16,11 @@ TEST_CASE("whichever allocation of set-up fails in one process, every process ge
   for (int struck = 1; struck != 0; ++point) {
     Shortage shortage{.after = point};
     // Until it has a group, a rank cannot tell the others, and they wait for the timeout.
-    const bool has_group = point > 10;
+    const bool has_group = point > 32;
     bool threw = false;
     try {
       const UnderShortage own(world_rank() == 1 ? &shortage : nullptr);
-      so::mpi::run(world(), body, {.timeout = std::chrono::seconds(has_group ? 60 : 4)});
+      so::mpi::run(world(), body, {.timeout = std::chrono::seconds(has_group ? 60 : 1)});
     } catch (const std::exception& error) {
       threw = true;
       CHECK_MESSAGE(!(has_group && std::string_view(error.what()).starts_with("timeout")), point);

@@ -1,5 +1,5 @@
 #include "nccl/machines.hpp"
-#include "support/checks.hpp"
+#include "support/alone_checks.hpp"
 #include "support/model_parts.hpp"
 #include "support/reference.hpp"
 #include "support/rule_checks.hpp"
@@ -8,6 +8,18 @@ namespace test {
 namespace {
 
 TEST_CASE("NCCL gives the CPU's bits") { check_against_cpu(nccl_machine(), nccl_ranks()); }
+
+TEST_CASE("a rank acts alone while the others' NCCL calls of the next step wait for it" *
+          doctest::skip(so::cuda::device_count() < 2)) {
+  const so::Model model = model_for_one_rank();
+  for (const int stage : {2, 3}) {
+    const ScratchFolder folder;
+    train({nccl_ranks(), {stage, so::DType::bf16}, {}, nccl_machine()}, model,
+          [&](TestOptimizer& opt, so::Group& group) {
+            check_acts_alone(opt, group, 0, folder, [&] { opt.contribute(model.params()[0], 1); });
+          });
+  }
+}
 
 TEST_CASE("Muon's matrices travel by NCCL" * doctest::skip(!has_cublas())) {
   check_groups(nccl_machine(), nccl_ranks());

@@ -25,6 +25,18 @@ TEST_CASE("a mismatch over NCCL names both calls, at once") {
   });
 }
 
+TEST_CASE("no lease opens on the parts of two different tensors") {
+  const TwoUnits m;
+  for (const Machine& machine : {nccl_machine(), borrowed_machine(true)}) {
+    train({2, {.stage = 3}, {}, machine}, m.model, [&](TestOptimizer& opt, so::Group& group) {
+      opt.set_all(1);
+      check_error<so::GroupError>(
+          [&] { opt.forward(group.rank() == 0 ? m.first : m.second); },
+          {"rank 0 called forward(first)", "rank 1 called forward(second)"});
+    });
+  }
+}
+
 TEST_CASE("an exception or an early return ends the other ranks' NCCL calls") {
   const TwoUnits m;
   const auto run = [&](bool throws) {
@@ -87,14 +99,13 @@ TEST_CASE("so is one whose peer has thrown, or whose network has failed, and wit
         SIMULATOR_CALL(gpusim_cut_network)(0, true);
         return ended.wait();
       }
-      const auto lease = opt.forward(m.first);
-      lease->read_weight(m.a);
+      // The last lease needs the buffer of the first, which NCCL holds.
+      for (int turn = 0; turn < 4; ++turn) opt.contribute(m.a, 1);
       launched.count_down();
       opt.device().finish();
-      lease->end();
     };
     const auto job = [&] {
-      train({2, {.stage = 3}, {}, nccl_machine()}, m.model,
+      train({2, {.stage = 2}, {}, nccl_machine()}, m.model,
             [&](TestOptimizer& opt, so::Group& group) {
               if (group.rank() == 1) return body(opt, group);
               check_error<so::GroupError>(
@@ -114,6 +125,7 @@ TEST_CASE("the watchdog leaves the trainer's capture of a CUDA graph alone") {
   train({2, {.stage = 2}, {}, nccl_machine()}, m.model, [&](TestOptimizer& opt, so::Group& group) {
     namespace gpu = so::detail::gpu;
     opt.set_all(1);
+    opt.weight(m.a);
     if (group.rank() == 1) captured.wait();
     opt.contribute(m.a, 1);
     if (group.rank() == 0) {
@@ -129,14 +141,14 @@ TEST_CASE("the watchdog leaves the trainer's capture of a CUDA graph alone") {
   });
 }
 
-TEST_CASE("over a borrowed communicator, different leases are found at the step") {
+TEST_CASE("over a borrowed communicator, different leases are named") {
   const TwoUnits m;
   train({2, {.stage = 2}, {}, borrowed_machine(true)}, m.model,
         [&](TestOptimizer& opt, so::Group& group) {
           opt.set_all(1);
-          opt.contribute(group.rank() == 0 ? m.a : m.b, 1);
-          check_error<so::GroupError>([&] { opt.step(); },
-                                      {"ranks 0 and 1", "different leases", "step()"});
+          check_error<so::GroupError>(
+              [&] { opt.contribute(group.rank() == 0 ? m.a : m.b, 1), opt.step(); },
+              {"rank 0 called backward(first)", "rank 1 called backward(second)"});
           CHECK(opt.step_count() == 0);
         });
 }

@@ -33,7 +33,7 @@ TEST_CASE(
       const gpusim::Counts set_up = count();
       opt->set_all(1);
       opt->contribute(m.a, 1);
-      opt->step();
+      opt->step({.weight = 1});
       const gpusim::Counts training = count();
       if (threads.rank() != 0) return;
       CHECK(set_up.nccl_connections >= 2 * ranks);
@@ -53,11 +53,12 @@ TEST_CASE("memory that one thread frees while another's NCCL call waits for it i
     const auto& device = devices[static_cast<std::size_t>(threads.rank())];
     so::Group group = device->join(threads);
     const so::detail::gpu::OnDevice current(threads.rank());
-    const auto opt = make_optimizer({3}, group, m.model, {}, device);
+    const auto opt = make_optimizer({2}, group, m.model, {}, device);
     opt->set_all(1);
     const std::int64_t before = so::detail::gpu::free_memory();
     auto other = make_optimizer({2, so::DType::bf16, Offload::cpu}, group, m.model, {}, device);
     std::optional copy = opt->untyped_engine()->snapshot({});
+    if (group.rank() == 1) other.reset();
     if (group.rank() == 0) {
       take_counts();
       launched.wait();

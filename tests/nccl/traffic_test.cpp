@@ -4,10 +4,12 @@
 #include <map>
 #include <shardopt/detail/comm/nccl/nccl_collectives.hpp>
 #include <shardopt/detail/comm/staging.hpp>
-#include <shardopt/detail/engine/policies.hpp>
+#include <shardopt/detail/engine/state_dict.hpp>
+#include <shardopt/shardopt.hpp>
 
 #include "support/checks.hpp"
 #include "support/files.hpp"
+#include "support/mirror_transport.hpp"
 #include "support/simulator.hpp"
 #include "support/timeline_device.hpp"
 
@@ -15,25 +17,6 @@ namespace test {
 namespace {
 
 using namespace so::detail;
-
-/// Rank 0 of a group whose other ranks are not there.
-class LoneRank final : public ProcessGroup {
- public:
-  explicit LoneRank(int ranks) : ProcessGroup(0, ranks) {}
-
-  [[nodiscard]] int cores() const override { return 1; }
-  std::uint64_t agreed() override { return announced(); }
-  void gather(const Call&, std::span<std::byte>, Range) override {}
-  void wake() override {}
-
- private:
-  void fail_alone(std::string_view message) override { FAIL_CHECK(std::string(message)); }
-  bool has_failed_alone() override { return false; }
-  void post(const Call&) override {}
-  void sleep(std::uint64_t, Clock::time_point) override {}
-  std::string describe_stragglers() override { return {}; }
-  std::string report_failure() override { return {}; }
-};
 
 /// The backward pass of stage 2, with no work of the trainer's between the units.
 struct Reductions final : GradientSink {
@@ -69,7 +52,7 @@ struct Reductions final : GradientSink {
 
 gpusim::Counts count_on_simulator(const so::Model& model, int ranks) {
   Reductions reductions(model, ranks);
-  LoneRank group(ranks);
+  ProcessGroup group(std::make_unique<MirrorTransport>(ranks));
   ncclUniqueId id{};
   gpu::check(ncclGetUniqueId(&id), "ncclGetUniqueId");
   gpu::Communicator nccl(id, 0, group);
@@ -128,56 +111,62 @@ TEST_CASE("Llama-2-7B is reduced in few calls, and within 15% of the time of its
   }
 }
 
-/// The transfers of a step at stage 3, as ShardedParams and GradReducer start them if no gather is
-/// saved.
-struct HybridStep final : GradientSink {
+/// Connects rank 0 alone, and so does not try the links.
+class LoneConnector final : public Connector {
+ public:
+  explicit LoneConnector(ProcessGroup& group)
+      : group_(group), nccl_(gpu::share_id(group, Call("test"), 0, 0), 0, group) {}
+
+  [[nodiscard]] so::Topology topology(const so::Options&) const override {
+    return {so::DeviceKind::cuda, so::TransportKind::nccl};
+  }
+
+  std::shared_ptr<Collectives> connect(const Call& call, DeviceContext& device,
+                                       const CollectivesSpec& spec) override {
+    for (const Scope scope : {Scope::shard_group, Scope::replicas})
+      nccl_.add(call, Coordinates(0, group_.size(), spec.shard_size).team(scope));
+    return std::make_shared<gpu::NcclCollectives>(group_, nccl_,
+                                                  dynamic_cast<gpu::CudaContext&>(device), spec);
+  }
+
+  GroupParts split(const Call&, const std::vector<int>&) override { return {}; }
+
+ private:
+  ProcessGroup& group_;
+  gpu::Communicator nccl_;
+};
+
+/// An optimizer's second step at stage 3.
+struct HybridStep {
   static constexpr int micro_batches = 4;
 
-  HybridStep(const so::Model& model, int ranks, int shard_size)
-      : config(values_of<so::Stage3, so::Bf16, so::NoOffload>(so::Adam()), model, {},
-               {0, ranks, shard_size}, {so::DeviceKind::cuda, so::TransportKind::nccl}) {
-    MemoryPlanner planner;
-    planner.reserve(Arena::shared, &so::MemoryUse::buffers,
-                    4 * config.layout.largest_trainable_shard * ranks);
-    CollectivesSpec spec{.max_transfers = 4, .shard_size = shard_size};
-    reserve_staging(config, planner, so::DType::bf16, spec);
-    spec.shared_bytes = planner.bytes(Arena::shared);
-    LoneRank group(ranks);
-    ncclUniqueId id{};
-    gpu::check(ncclGetUniqueId(&id), "ncclGetUniqueId");
-    gpu::Communicator nccl(id, 0, group);
-    gpu::CudaContext device(so::cuda::device(0));
-    gpu::NcclCollectives collectives(group, nccl, device, spec);
-    for (const Scope scope : {Scope::shard_group, Scope::replicas})
-      nccl.add(Call("test"), config.team(scope));
-    in_group = count(collectives, Scope::shard_group, micro_batches, 2);
-    if (config.is_hybrid()) across = count(collectives, Scope::replicas, 1, 1);
-  }
-
-  gpusim::Counts count(Collectives& collectives, Scope scope, int passes, int gathers) {
-    const bool is_group = scope == Scope::shard_group;
-    std::byte* memory = collectives.memory();
-    take_counts();
-    for (int pass = 0; pass < passes; ++pass) {
-      for (std::size_t unit = 0; unit < config.layout.segments.size(); ++unit) {
-        const std::int64_t elements =
-            (is_group ? config.replicas : 1) * config.layout.segments[unit].trainable_shard;
-        for (int gather = 0; gather < gathers; ++gather)
-          collectives.start(AllGather{memory, memory, 2 * elements, scope}, Stream::trainer);
-        collectives.start(ReduceScatter{memory, is_group ? so::DType::bf16 : so::DType::fp32,
-                                        elements, unit, this, scope},
-                          Stream::trainer);
+  HybridStep(const so::Model& model, int ranks, int shard_size) {
+    const auto lone = std::make_shared<ProcessGroup>(std::make_unique<MirrorTransport>(ranks));
+    so::Group group(lone, std::make_shared<LoneConnector>(*lone));
+    so::Optimizer<so::Stage3, so::Bf16> opt(group, model,
+                                            {.accumulation_steps = micro_batches,
+                                             .device = so::cuda::device(0),
+                                             .shard_size = shard_size});
+    StateDict& state = opt.untyped_engine()->state_dict();
+    for (const so::ParamId param : model.params()) state.mark_set(param.index());
+    shard = state.context.layout.trainable_shards;
+    for (int step = 0; step < 2; ++step) {
+      take_counts();
+      for (int pass = 0; pass < micro_batches; ++pass) {
+        for (const so::UnitId unit : model.units()) opt.forward(unit).end();
+        for (auto unit = model.units().rbegin(); unit != model.units().rend(); ++unit) {
+          const auto lease = opt.backward(*unit);
+          for (const so::ParamId param : model.params(*unit))
+            (void)lease.grad(param, so::overwrite);
+        }
       }
+      CHECK(opt.step().applied);
     }
-    collectives.drain();
-    return take_counts();
+    counts = take_counts();
   }
 
-  void receive(std::size_t, Range, const Sources&) override {}
-
-  EngineConfig config;
-  gpusim::Counts in_group{};
-  gpusim::Counts across{};
+  std::int64_t shard = 0;
+  gpusim::Counts counts{};
 };
 
 TEST_CASE("a hybrid step sends its gradients out of the group once, in few launches" *
@@ -204,17 +193,15 @@ TEST_CASE("a hybrid step sends its gradients out of the group once, in few launc
     const so::Model model = read_shapes(name);
     const HybridStep step(model, ranks, shard_size);
     const std::int64_t replicas = ranks / shard_size;
-    const std::int64_t shard = step.config.layout.trainable_shards;
     // The simulator takes each 8 members of a communicator for a machine.
-    CHECK(step.across.bytes_within_machine == 4 * shard * (replicas > 1 ? replicas * 7 / 8 : 0));
-    CHECK(step.across.bytes_between_machines ==
-          4 * shard * std::max<std::int64_t>(0, (replicas / 8) - 1));
-    CHECK(step.in_group.bytes_between_machines ==
-          4 * shard * replicas * HybridStep::micro_batches * ((shard_size / 8) - 1));
-    const std::int64_t launches = step.in_group.nccl_groups + step.across.nccl_groups;
+    const std::int64_t within_groups =
+        replicas * HybridStep::micro_batches * ((shard_size / 8) - 1);
+    const std::int64_t across_groups = std::max<std::int64_t>(0, (replicas / 8) - 1);
+    CHECK(step.counts.bytes_between_machines == 4 * step.shard * (within_groups + across_groups));
+    const std::int64_t launches = step.counts.nccl_groups;
     CHECK(launches < 100 * std::ssize(model.units()));
     fmt::print("{} on {} GPUs, shard size {}: {} launches, {} calls\n", name, ranks, shard_size,
-               launches, step.in_group.nccl_calls + step.across.nccl_calls);
+               launches, step.counts.nccl_calls);
   }
 }
 

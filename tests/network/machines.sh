@@ -53,7 +53,7 @@ check_faults() {
       (($(grep -c "^GroupError: .*lost rank $((ranks - 1))" "$work/errors") == ranks - 1))
     else
       (($(grep -c '^GroupError: timeout: .* waited 4 s for rank' "$work/errors") == ranks))
-      grep -q "for .*rank $((ranks - 1)), which did not answer" "$work/rank0"
+      grep -q "for rank $((ranks - 2)), which did not answer" "$work/rank0"
     fi
     ip -n "${machines[ranks / 2 - 1]}" link set data up
     (($(over_tcp $((ranks / 2)) "$run" | grep -cxF "from step 2 to $unbroken") == ranks / 2))

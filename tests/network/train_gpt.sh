@@ -23,5 +23,5 @@ done
 ip -n "${machines[1]}" link set data down
 cut_at=$SECONDS
 if wait $job; then exit 1; fi
-grep -o 'timeout: rank .* waited 5 s for rank ., rank ., which did not answer.*' "$work/log"
+grep -o 'timeout: rank .* waited 5 s for rank ., which did not answer.*' "$work/log"
 ((SECONDS - cut_at < 15)) # The timeout of 5 s, and mpirun's own end.

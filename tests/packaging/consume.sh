@@ -136,14 +136,11 @@ subdirectory() {
   done
 }
 
-# A second file exposes a missing `inline`.
+# A second file exposes a missing `inline`. The test flags.same_bits compiles the headers with g++.
 bare() {
   echo '#include <shardopt/shardopt.hpp>' >second.cpp
-  # Only g++ has warnings that depend on the optimiser.
-  for compiler in 'g++ -O2' clang++-19; do
-    $compiler -std=c++20 "${warnings[@]}" -I "$root/include" "${eigen[@]}" quickstart.cpp second.cpp -lfmt
-    learns ./a.out
-  done
+  clang++-19 -std=c++20 "${warnings[@]}" -I "$root/include" "${eigen[@]}" quickstart.cpp second.cpp -lfmt
+  learns ./a.out
 }
 
 # The components from their headers, over the linked core and kernels, as with pkg-config's `shardopt`.

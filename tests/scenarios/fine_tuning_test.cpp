@@ -138,24 +138,16 @@ TEST_CASE("two offloaded networks start from 16-bit files, and train under one n
   train_two_networks_from_16_bit_files(cpu_machine());
 }
 
-TEST_CASE(
-    "LoRA with 8-bit Adam: a save on rank 0 alone is an error, and the adapters export whole") {
+TEST_CASE("LoRA with 8-bit Adam: rank 0 saves alone, and exports the adapters whole") {
   const Job job{3, {.stage = 2, .precision = fp16, .adam8bit = true}, usual_options()};
   const Script script = fine_tuning(text_to_image({.adapters = true}), job.options, 3);
   const so::Model& model = script.model;
   const ScratchFolder run;
-  train(job, model, [&](TestOptimizer& opt, so::Group& group) {
-    play(script, opt, group);
-    check_error<so::GroupError>(
-        [&] { group.rank() == 0 ? void(save(opt, run)) : void(opt.step()); },
-        {"rank 0 called save(", "All ranks must"});
-  });
-  CHECK(list_folder(run).empty());
-
   const Outcome unsharded =
       play(script, job.ranks, {.stage = 0, .precision = fp16, .adam8bit = true}, job.machine);
   train(job, model, [&](TestOptimizer& opt, so::Group& group) {
     play(script, opt, group);
+    if (group.rank() != 0) return;
     save(opt, run, {.frozen = false});
     export_weights(opt, run / "adapters.safetensors", {.trainable_only = true});
   });

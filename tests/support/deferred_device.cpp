@@ -119,6 +119,14 @@ class DeferredContext final : public DeviceContext {
     if (pageable(target) || pageable(source)) queues_.drain(of(stream));
   }
 
+  DeviceReader make_reader(const Event& event) override {
+    return [event, queues = device_.queues](std::byte* target, const std::byte* source,
+                                            std::int64_t bytes) {
+      queues->run_until(mark(event));
+      std::memcpy(target, reachable(source), static_cast<std::size_t>(bytes));
+    };
+  }
+
   void fill(void* target, std::byte value, std::int64_t bytes, Stream stream) override {
     queues_.push(of(stream),
                  [=, this, to = kernel_argument(target)] { cpu_.fill(to, value, bytes, stream); });

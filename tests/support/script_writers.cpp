@@ -78,6 +78,12 @@ ScriptStep random_step(Dice& dice, const Script& script, bool single_contributio
     step.actions.push_back(open.back());
   }
   while (!open.empty()) close_one();
+  // Without a weight, a step of too few passes is refused.
+  step.weighted |= std::ranges::none_of(script.model.units(), [&](so::UnitId unit) {
+    return std::ranges::count_if(step.actions, [&](const Action& each) {
+             return each.kind == Kind::backward && each.unit == unit;
+           }) >= script.options.accumulation_steps;
+  });
   return step;
 }
 

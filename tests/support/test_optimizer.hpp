@@ -86,7 +86,10 @@ class TestOptimizer {
   Lease backward(so::UnitId unit, bool last = false) {
     return open(unit, {.backward = true, .last = last});
   }
-  so::StepResult step(const so::StepOptions& options = {}) { return engine_->step(options); }
+  /// Its gradients count as scaled.
+  so::StepResult step(const so::StepOptions& options = {}) {
+    return (void)loss_scale(), engine_->step(options);
+  }
   void discard_gradients() { engine_->discard_gradients(); }
   void synchronize() { engine_->synchronize(); }
   Values master_weight(so::ParamId param) { return engine_->master_weight(param); }

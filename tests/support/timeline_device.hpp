@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <memory>
-#include <shardopt/detail/comm/async_transport.hpp>
+#include <shardopt/detail/comm/network.hpp>
 #include <shardopt/detail/device/device_context.hpp>
 #include <span>
 #include <stdexcept>

@@ -4,8 +4,8 @@
 #include <shardopt/checkpoint.hpp>
 #include <shardopt/detail/checkpoint/export_files.hpp>
 #include <shardopt/detail/checkpoint/find_checkpoint.hpp>
+#include <shardopt/detail/checkpoint/format_1.hpp>
 #include <shardopt/detail/checkpoint/reader.hpp>
-#include <shardopt/detail/checkpoint/saved_buffers.hpp>
 #include <shardopt/detail/checkpoint/weight_files.hpp>
 
 #include "commands.hpp"
@@ -140,15 +140,15 @@ void inspect(const CheckpointChoice& choice, bool list_tensors, bool json) {
 
 void verify(const CheckpointChoice& choice, bool json) {
   with_advice(choice, [&](Opened& opened) {
-    Reader reader(opened.files);
+    Reader reader(&opened.files);
     want_everything(reader, opened.manifest);
     for (std::size_t file = 0; file < opened.manifest.files.size(); ++file) {
       read_buffers(opened.files.open(file));
-      verify_arrays(opened.files.open(file));
+      reader.want_arrays_verified(file);
     }
     {
       Progress progress("verifying", reader.wanted_bytes());
-      reader.verify([&](std::int64_t bytes) { progress.advance(bytes); });
+      reader.load([&](std::int64_t bytes) { progress.advance(bytes); });
     }
     if (json) {
       return print_json(
@@ -174,7 +174,7 @@ void export_weights(const CheckpointChoice& choice, const std::string& file,
       fail("--ema: '{}' holds no moving average", opened.folder.string());
     const std::vector<std::size_t> chosen = choose_exported(manifest.params, options);
     std::optional<ExportFiles> output;
-    Reader reader(opened.files);
+    Reader reader(&opened.files);
     for (const std::size_t index : chosen) {
       const SavedParam& param = manifest.params[index];
       if (param.is_left_out())

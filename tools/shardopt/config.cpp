@@ -1,5 +1,4 @@
 #include <shardopt/config.hpp>
-#include <shardopt/detail/config/config_keys.hpp>
 #include <shardopt/detail/layout/coordinates.hpp>
 
 #include "commands.hpp"
@@ -43,7 +42,7 @@ void show_config(const std::string& file, const so::ConfigValues& overrides, boo
 so::Config read_plan_config(const std::string& file, const so::ConfigValues& overrides,
                             std::vector<std::string>& notes) {
   so::Config config = so::read_config(file, overrides);
-  std::ranges::copy(so::detail::config::warnings_among(config.notes), std::back_inserter(notes));
+  std::ranges::copy(config.warnings, std::back_inserter(notes));
   return config;
 }
 

@@ -113,7 +113,7 @@ Table read_table_file(const std::string& path) {
   return so::detail::parsing(path, [&] { return parse_table(text); });
 }
 
-void note_lone_shard(const std::string& path, std::vector<std::string>& notes) {
+void refuse_lone_shard(const std::string& path) {
   std::vector<std::filesystem::path> files = {path};
   if (so::detail::is_folder(path)) {
     files.assign(std::filesystem::directory_iterator(path), {});
@@ -125,10 +125,8 @@ void note_lone_shard(const std::string& path, std::vector<std::string>& notes) {
   const std::string name = files.front().filename().string();
   if (std::smatch match;
       std::regex_search(name, match, std::regex("[0-9]-of-0*([1-9][0-9]*)")) && match[1] != "1") {
-    notes.push_back(
-        formatted("'{}' is one shard of {}, and only its tensors are counted. For the whole model, "
-                  "give the index",
-                  name, match.str(1)));
+    fail("'{}' is one shard of {}. Give the index, or the folder with all of them", name,
+         match.str(1));
   }
 }
 

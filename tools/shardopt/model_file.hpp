@@ -13,8 +13,8 @@ bool is_table(const std::string& path);
 Table read_table_file(const std::string& path);
 inline NamedShapes read_table(const std::string& path) { return read_table_file(path).tensors; }
 
-/// Adds a note if `path` is one shard of several, or a folder that holds only that.
-void note_lone_shard(const std::string& path, std::vector<std::string>& notes);
+/// Throws UsageError if `path` is one shard of several, or a folder that holds only that.
+void refuse_lone_shard(const std::string& path);
 
 /// Regular expressions, which may match any part of a name.
 struct Grouping {

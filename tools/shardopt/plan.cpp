@@ -23,7 +23,7 @@ so::Model read_model(const PlanRequest& request, std::vector<std::string>& notes
   if (is_table(request.model))
     return make_model(read_table_file(request.model), request.grouping, notes);
   const auto shapes = safetensors_shapes(request.model, notes);
-  note_lone_shard(request.model, notes);
+  refuse_lone_shard(request.model);
   return make_model({.tensors = {shapes.begin(), shapes.end()}}, request.grouping, notes);
 }
 

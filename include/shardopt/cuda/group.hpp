@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <chrono>
 #include <cstdint>
 
 #include "shardopt/detail/base/portability.hpp"
@@ -31,10 +32,12 @@ class Group : public shardopt::Group {
                             const GroupOptions& options = {});
 
 #ifdef SHARDOPT_WITH_NCCL
-  /// Collective, and with no timeout. Starts a communicator by way of the trainer's, which stays
-  /// the trainer's own and may be destroyed. A later stall can name only this rank's call. Throws
-  /// UsageError if `comm` is null, and DeviceError if NCCL fails.
-  SHARDOPT_STD_LAYOUT explicit Group(ncclComm_t comm);
+  /// Collective. Starts its communicators by way of the trainer's, which stays the trainer's own
+  /// and may be destroyed. With only NCCL, a stall can name only this rank's call, and no rank can
+  /// act alone. Throws UsageError if `comm` is null, DeviceError if NCCL fails, and GroupError at
+  /// the timeout.
+  SHARDOPT_STD_LAYOUT explicit Group(
+      ncclComm_t comm, std::chrono::duration<double> timeout = std::chrono::minutes(10));
 #endif
 
   /// Local. The GPU memory that NCCL took to start and to connect the ranks for the optimizers so

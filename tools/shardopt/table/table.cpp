@@ -165,8 +165,11 @@ class TableReader {
       if (adds_up && (is_worded || has_several)) {
         entry->role = Role::passed_over;
         if (!is_worded) note(*entry, "was passed over as a total");
-      } else if (is_worded) {
-        note(*entry, "was counted as a tensor. Start it with # if it is a title or a total");
+      } else if (is_worded && entry->row.shape.size() == 1) {
+        fail(
+            "{}, may be a title, a total or a tensor. Start it with #, or write the tensor's name "
+            "in lower case",
+            place_of(*entry->line));
       }
     }
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-// The definitions for <shardopt/checkpoint.hpp>, with those of the four files below.
+// The definitions for <shardopt/checkpoint.hpp>, with those of the files below.
 
 #include <filesystem>
 #include <map>

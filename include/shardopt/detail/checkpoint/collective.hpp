@@ -2,6 +2,8 @@
 
 // What save, resume, load and export all begin with.
 
+#include <chrono>
+#include <future>
 #include <memory>
 #include <span>
 #include <string>
@@ -11,23 +13,32 @@
 #include "shardopt/detail/checkpoint/checksum.hpp"
 #include "shardopt/detail/checkpoint/manifest.hpp"
 #include "shardopt/detail/checkpoint/save_history.hpp"
+#include "shardopt/detail/comm/rendezvous.hpp"
 #include "shardopt/detail/comm/together.hpp"
 #include "shardopt/detail/engine/state_dict.hpp"
 #include "shardopt/detail/io/file.hpp"
 
 namespace shardopt::detail::checkpoint {
 
-/// Collective. Touches no file, and returns once all ranks have made the same call with the same
-/// path and `options`, and have no work under way.
-inline Call begin_call(StateDict& state, std::string_view function, const Path& path,
-                       std::string_view options) {
+/// Local, and touches no file. The ranks' calls are the same only with the same path and `options`.
+inline Call file_call(const StateDict& state, std::string_view function, const Path& path,
+                      std::string_view options) {
   if (path.empty()) fail("{}: the path is empty", function);
   const std::string subject = formatted("{}{}", path.string(), options);
-  return state.begin(function, subject, hash(std::as_bytes(std::span(subject))));
+  return state.call(function, subject, hash(std::as_bytes(std::span(subject))));
+}
+
+/// Local. Waits for this rank's background save, however long the disk takes, but not past a
+/// failure of the group.
+inline void await_background(StateDict& state) {
+  const std::future<void>& save = state.background_save;
+  while (save.valid() && save.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready)
+    state.context.group().allow_interruption();
 }
 
 /// Collective. Throws what the background save threw on any rank.
 inline void finish_background(StateDict& state, const Call& call) {
+  await_background(state);
   if (const auto failure = state.parts.try_together<FileError>(call, [&] {
         if (state.background_save.valid()) state.background_save.get();
       })) {
@@ -35,12 +46,30 @@ inline void finish_background(StateDict& state, const Call& call) {
   }
 }
 
-/// Collective. A checkpoint holds no gradients, so a resumed run would lack them.
-inline void require_no_gradients(StateDict& state, const Call& call, std::string_view function) {
-  state.parts.together<UsageError>(call, [&] {
-    if (!state.has_gradients()) return;
-    fail("{}: rank {} has gradients that no step has applied. Call step or discard_gradients first",
-         function, state.context.group().world_rank());
+/// Local. A checkpoint holds no gradients, so a resumed run would lack them.
+inline void require_no_gradients(const StateDict& state, std::string_view function) {
+  if (!state.has_gradients()) return;
+  fail("{}: rank {} has gradients that no step has applied. Call step or discard_gradients first",
+       function, state.context.group().world_rank());
+}
+/// Collective.
+inline void require_no_gradients(const StateDict& state, const Call& call,
+                                 std::string_view function) {
+  state.parts.together<UsageError>(call, [&] { require_no_gradients(state, function); });
+}
+
+/// For a rank that is alone. It repeats `attempt` while that throws Locked, since the lock is most
+/// probably that of another rank.
+template <class Attempt>
+void when_unlocked(const StateDict& state, const Rendezvous& rendezvous, const Attempt& attempt) {
+  const Clock::time_point deadline = Clock::now() + (state.context.group().timeout() / 2);
+  rendezvous.wait_until([&] {
+    try {
+      return attempt(), true;
+    } catch (const Locked&) {
+      if (Clock::now() > deadline) throw;
+      return false;
+    }
   });
 }
 

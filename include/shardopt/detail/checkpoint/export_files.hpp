@@ -12,7 +12,6 @@
 #include <vector>
 
 #include "shardopt/checkpoint_options.hpp"
-#include "shardopt/detail/base/sort.hpp"
 #include "shardopt/detail/checkpoint/export_target.hpp"
 #include "shardopt/detail/checkpoint/safetensors.hpp"
 #include "shardopt/detail/checkpoint/weight_names.hpp"
@@ -137,8 +136,9 @@ class ExportFiles {
 
   /// Writes its header and its buffers.
   void create_shard(std::vector<Tensor*> tensors) {
-    detail::stable_sort(tensors, std::greater(),
-                        [](const Tensor* each) { return dtype_bytes(each->stored.dtype); });
+    std::ranges::sort(tensors, {}, [](const Tensor* each) {
+      return std::pair(-dtype_bytes(each->stored.dtype), each);
+    });
     HeaderWriter writer;
     for (Tensor* tensor : tensors) {
       const std::vector<std::string>& names = tensor->names;

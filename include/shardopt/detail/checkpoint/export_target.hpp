@@ -41,7 +41,7 @@ class ExportTarget {
 
     make_folder(folder_);
     auto lock = FileLock::exclusive(folder_ / formatted(".{}.lock", single_));
-    if (!lock) fail<FileError>("another job is exporting to '{}'", path.string());
+    if (!lock) fail<Locked>("another job is exporting to '{}'", path.string());
     lock_.emplace(std::move(*lock));
     // Where locks do not reach, two exports must still share no file.
     unique_ = formatted("{:08x}", std::random_device()());

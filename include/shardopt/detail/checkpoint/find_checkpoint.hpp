@@ -11,6 +11,7 @@
 #include <string>
 #include <string_view>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "shardopt/detail/checkpoint/run_folder.hpp"
@@ -51,17 +52,37 @@ inline void require_new_run(const Path& dir) {
                   folder_above(dir).string(), list_steps(steps));
 }
 
+inline void require_no_foreign_checkpoint(const Path& dir, const std::vector<std::string>& names) {
+  constexpr std::string_view deepspeed =
+      "DeepSpeed. Give it to import_deepspeed in Python, or convert its weights with "
+      "zero_to_fp32.py --safe_serialization and use load_weights";
+  constexpr std::string_view pytorch =
+      "PyTorch. Load its weights, and give the optimizer's state to import_state_dict in Python";
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 8> endings = {{
+      {"zero_to_fp32.py", deepspeed},
+      {"_optim_states.pt", deepspeed},
+      {"_model_states.pt", deepspeed},
+      {"trainer_state.json", "transformers' Trainer. Pass it as resume_from_checkpoint"},
+      {"random_states_0.pkl", "accelerate. Give it to Accelerator.load_state"},
+      {".distcp", pytorch},
+      {"optimizer.pt", pytorch},
+      {".ckpt", pytorch},
+  }};
+  for (const auto& [ending, remedy] : endings) {
+    if (std::ranges::any_of(names,
+                            [end = ending](std::string_view name) { return name.ends_with(end); }))
+      fail<FileError>("'{}' holds a checkpoint of {}", dir.string(), remedy);
+  }
+}
+
 /// For a folder that has no steps.
 inline void require_empty_run(const Path& dir, const std::vector<std::string>& names) {
-  if (std::ranges::count(names, "zero_to_fp32.py") > 0) {
-    fail<FileError>(
-        "'{}' holds a DeepSpeed checkpoint. Convert its weights with zero_to_fp32.py "
-        "--safe_serialization, and use load_weights",
-        dir.string());
-  }
+  require_no_foreign_checkpoint(dir, names);
   for (const std::string& name : names) {
     const bool readable = ::access((dir / name).c_str(), R_OK | X_OK) == 0;
-    if (is_partial_name(name) || !readable || !holds_checkpoint(dir / name)) continue;
+    if (is_partial_name(name) || !readable || !is_folder(dir / name)) continue;
+    if (looks_like_a_step(name)) require_no_foreign_checkpoint(dir / name, names_in(dir / name));
+    if (!holds_checkpoint(dir / name)) continue;
     fail<FileError>(
         "'{}' has no steps, but a checkpoint that was renamed. To load that, name its folder, '{}'",
         dir.string(), (dir / name).string());

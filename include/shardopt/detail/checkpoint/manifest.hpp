@@ -33,6 +33,8 @@ inline constexpr std::string_view buffer_prefix = "buffer/";
 struct Piece {
   std::size_t file = 0;
   Range elements;
+  /// Unless null, they are here in memory, and in no file.
+  const std::byte* data = nullptr;
 };
 
 /// Where one array of numbers lies: each file of `pieces` has its part under the name `tensor`.
@@ -92,6 +94,8 @@ struct Manifest {
   /// By part of the model, and in each by rank.
   std::vector<FileRecord> files{};
   int parts = 1;
+  /// Only rank 0's file has it.
+  Saver saver{};
 
   /// The index of a rule, which is added if it is new.
   std::size_t index_of(const SavedRule& rule) {

@@ -10,7 +10,6 @@
 #include <utility>
 #include <vector>
 
-#include "shardopt/detail/base/sort.hpp"
 #include "shardopt/detail/checkpoint/manifest_text.hpp"
 
 namespace shardopt::detail::checkpoint {
@@ -99,8 +98,8 @@ inline Manifest manifest_for(Manifest manifest, int own, int parts) {
   std::erase_if(manifest.params, [&](const SavedParam& param) {
     return param.part != own && split.contains(param.name);
   });
-  detail::stable_sort(manifest.params, std::less(),
-                      [&](const SavedParam& param) { return param.part != own; });
+  const auto first = std::ranges::find(manifest.params, own, &SavedParam::part);
+  std::ranges::rotate(manifest.params, first);  // Parts are listed in order.
   drop_copies(manifest);
   put_files_first(manifest, own);
   return manifest;

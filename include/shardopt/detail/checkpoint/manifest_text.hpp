@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "shardopt/detail/checkpoint/checksum.hpp"
+#include "shardopt/detail/checkpoint/format_1.hpp"
 #include "shardopt/detail/checkpoint/manifest.hpp"
 #include "shardopt/detail/io/json.hpp"
 #include "shardopt/detail/ops/jobs.hpp"
@@ -94,7 +95,7 @@ inline std::string to_text(const Manifest& manifest) {
 /// From the first bytes of a manifest, for a checkpoint of `step`. Empty if they are damaged.
 inline std::optional<SaveOrder> parse_order_in_manifest(std::string_view start, std::int64_t step) {
   start.remove_prefix(std::min(seal_bytes, start.size()));
-  if (start.starts_with(R"("ema_steps":)")) return SaveOrder::by_step(step);  // Format 1.
+  if (start.starts_with(format_1_first_key)) return SaveOrder::by_step(step);
   const std::string key = formatted(R"("{}":")", order_key);
   return start.starts_with(key) ? parse_order(start.substr(key.size())) : std::nullopt;
 }
@@ -175,17 +176,6 @@ inline std::vector<SavedRule> parse_rules(const Field& root) {
   return rules;
 }
 
-/// Format 1 has one rule, and lists the master weights before its slots and the EMA after them. A
-/// moment could have the EMA's name, so that slot stays in the list.
-inline void parse_format_1_keys(const Field& root, Manifest& manifest) {
-  manifest.order = SaveOrder::by_step(manifest.step);
-  std::vector<SlotArray>& slots =
-      manifest.rules.emplace_back(parse_rule(root["rule"], root["slots"])).slots;
-  if (std::erase(slots, SlotArray{std::string(slot::master)}) == 0)
-    fail<FileError>("it lists no master weights");
-  manifest.has_ema = !slots.empty() && slots.back() == SlotArray{std::string(slot::ema)};
-}
-
 inline void parse_format_2_keys(const Field& root, Manifest& manifest) {
   const std::optional<SaveOrder> order = parse_order(root[order_key].text());
   if (!order) fail<FileError>("its order is damaged");
@@ -216,7 +206,8 @@ inline Manifest parse_manifest(std::string_view text) {
   if (!precision || is_integer(*precision)) fail<FileError>("'precision' must be F32, F16 or BF16");
   manifest.precision = *precision;
   if (root.has("loss_scale")) manifest.loss_scale = parse_loss_scale(root["loss_scale"]);
-  manifest.version == 1 ? parse_format_1_keys(root, manifest) : parse_format_2_keys(root, manifest);
+  manifest.version == 1 ? take_format_1_rule(parse_rule(root["rule"], root["slots"]), manifest)
+                        : parse_format_2_keys(root, manifest);
   for (const Field& entry : root["files"].items())
     manifest.files.push_back(parse_file_record(entry));
   if (manifest.files.empty()) fail<FileError>("it lists no files");

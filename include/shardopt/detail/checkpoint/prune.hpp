@@ -5,9 +5,14 @@
 #include <unistd.h>
 
 #include <cstdint>
+#include <filesystem>
+#include <memory>
 #include <optional>
 #include <ranges>
 #include <string>
+#include <string_view>
+#include <system_error>
+#include <vector>
 
 #include "shardopt/detail/checkpoint/run_folder.hpp"
 #include "shardopt/detail/checkpoint/save_history.hpp"
@@ -46,6 +51,29 @@ inline void remove_checkpoint(const Path& run, const CheckpointInfo& checkpoint)
   remove_tree(partial);
 }
 
+/// A file is read whole unless this job has vouched for it, and it is older than its manifest.
+inline bool is_whole(const ListedCheckpoint& checkpoint, SaveHistory& history) {
+  const std::int64_t sequence = checkpoint.order->sequence;
+  try {
+    const Manifest manifest = read_manifest(checkpoint.folder);
+    const auto time_of = [&](std::string_view name) {
+      std::error_code ignored;
+      return std::filesystem::last_write_time(checkpoint.folder / name, ignored);
+    };
+    for (const FileRecord& record : manifest.files) {
+      const auto file = std::make_shared<const File>(File::open(checkpoint.folder / record.name));
+      require_size(*file, record);
+      if (!history.verified.contains(sequence) || time_of(record.name) >= time_of(manifest_name))
+        TensorFile(file, &record).read({0, record.bytes}, [](auto&&...) {});
+    }
+    history.verified.insert(sequence);
+    return true;
+  } catch (const FileError&) {
+    history.damaged.insert(sequence);
+    return false;
+  }
+}
+
 /// After `step` was saved. Higher steps are not this run's past, and stay.
 inline void prune(const Path& run, std::int64_t step, const Retention& retention,
                   SaveHistory& history) {
@@ -53,14 +81,22 @@ inline void prune(const Path& run, std::int64_t step, const Retention& retention
   try_removing(history, [&] {
     const std::vector<ListedCheckpoint> all = checkpoints_in(run);
     std::int64_t followers = 0;
+    std::vector<const ListedCheckpoint*> unchecked;
     for (const ListedCheckpoint& each : std::views::reverse(all)) {
       if (each.step > step) continue;
       const bool stays =
           each.step == step || (retention.keep_every && each.step % *retention.keep_every == 0);
-      if (followers >= *retention.keep && !stays)
-        try_removing(history, [&] { remove_checkpoint(run, each); });
-      if (!each.abandoned && !each.damaged && !history.damaged.contains(each.order->sequence))
-        ++followers;
+      if (!stays && followers + std::ssize(unchecked) >= *retention.keep) {
+        for (; followers < *retention.keep && !unchecked.empty(); unchecked.pop_back())
+          followers += is_whole(*unchecked.back(), history) ? 1 : 0;
+        if (followers >= *retention.keep) {
+          try_removing(history, [&] { remove_checkpoint(run, each); });
+          history.verified.erase(each.order->sequence);
+        }
+      }
+      if (each.abandoned || each.damaged || history.damaged.contains(each.order->sequence))
+        continue;
+      each.step == step ? void(++followers) : void(unchecked.insert(unchecked.begin(), &each));
     }
   });
 }

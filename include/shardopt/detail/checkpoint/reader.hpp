@@ -75,6 +75,22 @@ inline std::string read_saved_tensor(const Path& folder, int rank, const std::st
   return file.text(found->second.bytes);
 }
 
+/// The buffers of a module in one rank's file.
+inline BufferMap read_buffers(TensorFile file) {
+  BufferMap buffers;
+  for (const auto& [name, tensor] : file.header().tensors) {
+    if (name == format_1_buffers) {
+      const std::string bytes = file.text(tensor.bytes);
+      return parsing(file.path(), [&] { return parse_format_1_buffers(bytes); });
+    }
+    if (name.starts_with(buffer_prefix)) {
+      buffers[name.substr(buffer_prefix.size())] = {tensor.dtype, tensor.shape,
+                                                    file.text(tensor.bytes)};
+    }
+  }
+  return buffers;
+}
+
 /// Reads ranges of arrays, however they were sharded. Ranges are first asked for, and then read
 /// file by file and in the order of their bytes, so that each pass reads a chunk once.
 class Reader {
@@ -85,14 +101,16 @@ class Reader {
   /// Told of each part's bytes as it is read.
   using Progress = std::function<void(std::int64_t bytes)>;
 
-  explicit Reader(FileSet& files) : files_(files) {}
+  /// `files` may be null if all pieces are in memory.
+  explicit Reader(FileSet* files) : files_(files) {}
 
   void want(const StoredArray& array, Range elements, const RawConsumer& consume) {
     for (const Piece& piece : array.pieces) {
       const Range wanted = elements.within(piece.elements);
       if (wanted.empty()) continue;
-      requests_[piece.file].push_back(
-          {array.tensor, array.dtype, array.values(piece.elements), array.values(wanted), consume});
+      (piece.data != nullptr ? in_memory_ : requests_[piece.file])
+          .push_back({array.tensor, array.dtype, array.values(piece.elements), array.values(wanted),
+                      consume, piece.data});
     }
   }
 
@@ -104,7 +122,7 @@ class Reader {
     });
   }
 
-  /// `verify` then also finds damage in the trainer's own arrays in this file.
+  /// `load` then also finds damage in the trainer's own arrays in this file.
   void want_arrays_verified(std::size_t file) {
     requests_[file];
     with_arrays_.insert(file);
@@ -119,9 +137,36 @@ class Reader {
     return total;
   }
 
-  /// Throws if `load` would, and hands nothing out.
-  void verify(const Progress& progress = {}) const { pass(false, progress); }
-  void load(const Progress& progress = {}) const { pass(true, progress); }
+  void load(const Progress& progress = {}) const {
+    for (const Request& request : in_memory_) {
+      const std::int64_t width = dtype_bytes(request.dtype);
+      request.wanted.in_chunks(chunk_bytes / width, [&](Range part) {
+        request.consume(part.begin, {request.data + ((part.begin - request.stored.begin) * width),
+                                     static_cast<std::size_t>(part.size() * width)});
+      });
+    }
+    // All at once, which leaves another job the least time to remove one.
+    for (const auto& [index, requests] : requests_) files_->file(index);
+    for (const auto& [index, requests] : requests_) {
+      TensorFile file = files_->open(index);
+      std::vector<std::pair<Range, const Request*>> places;
+      for (const Request& request : requests) places.emplace_back(locate(file, request), &request);
+      std::ranges::sort(places, {}, [](const auto& place) { return place.first.begin; });
+      for (const auto& place : places) {
+        const Request& request = *place.second;
+        const std::int64_t width = dtype_bytes(request.dtype);
+        file.read(place.first, [&](std::int64_t offset, std::span<const std::byte> bytes) {
+          if (request.consume)
+            request.consume(request.wanted.begin + ((offset - place.first.begin) / width), bytes);
+          if (progress) progress(std::ssize(bytes));
+        });
+      }
+      if (!with_arrays_.contains(index)) continue;
+      for (const auto& [name, tensor] : file.header().tensors) {
+        if (name.starts_with(array_prefix)) file.read(tensor.bytes, [](auto&&...) {});
+      }
+    }
+  }
 
  private:
   struct Request {
@@ -130,7 +175,9 @@ class Reader {
     // Values, counted from the start of the array.
     Range stored;
     Range wanted;
+    /// It may be empty.
     RawConsumer consume;
+    const std::byte* data;
   };
 
   static Range locate(const TensorFile& file, const Request& request) {
@@ -146,31 +193,8 @@ class Reader {
     return Range{values.begin * width, values.end * width}.shifted(found->second.bytes.begin);
   }
 
-  void pass(bool hand_out, const Progress& progress) const {
-    // All at once, which leaves another job the least time to remove one.
-    for (const auto& [index, requests] : requests_) files_.file(index);
-    for (const auto& [index, requests] : requests_) {
-      TensorFile file = files_.open(index);
-      std::vector<std::pair<Range, const Request*>> places;
-      for (const Request& request : requests) places.emplace_back(locate(file, request), &request);
-      std::ranges::sort(places, {}, [](const auto& place) { return place.first.begin; });
-      for (const auto& place : places) {
-        const Request& request = *place.second;
-        const std::int64_t width = dtype_bytes(request.dtype);
-        file.read(place.first, [&](std::int64_t offset, std::span<const std::byte> bytes) {
-          if (hand_out)
-            request.consume(request.wanted.begin + ((offset - place.first.begin) / width), bytes);
-          if (progress) progress(std::ssize(bytes));
-        });
-      }
-      if (hand_out || !with_arrays_.contains(index)) continue;
-      for (const auto& [name, tensor] : file.header().tensors) {
-        if (name.starts_with(array_prefix)) file.read(tensor.bytes, [](auto&&...) {});
-      }
-    }
-  }
-
-  FileSet& files_;
+  FileSet* files_;
+  std::vector<Request> in_memory_;
   std::map<std::size_t, std::vector<Request>> requests_;
   std::set<std::size_t> with_arrays_;
 };

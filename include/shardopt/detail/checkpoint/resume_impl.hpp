@@ -32,8 +32,12 @@ class Resumer {
       const std::optional<std::string> damage = open();
       if (!damage) {
         parts_.together<FileError>(call_, [&] { restorer_->require_fit(); });
-        Resumed resumed = restorer_->load(call_);
+        Resumed resumed = restorer_->result(call_);
         resumed.damaged = std::move(damaged_);
+        parts_.together<FileError>(call_, [&] {
+          if (options_.check) options_.check(resumed);
+        });
+        restorer_->load(call_);
         return resumed;
       }
       if (was_replaced()) {
@@ -169,7 +173,8 @@ SHARDOPT_FUNC std::optional<Resumed> resume(StateDict& state, const Path& dir,
       fail("resume: skip names '{}', and the model has no such parameter", name);
     given += formatted(", skip '{}'", name);
   }
-  const Call call = begin_call(state, "resume", dir, given);
+  const Call call = file_call(state, "resume", dir, given);
+  state.context.synchronize(call);
   finish_background(state, call);
   require_no_gradients(state, call, "resume");
   return Resumer(state, call, dir, options).run();

@@ -12,11 +12,11 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "shardopt/checkpoint_options.hpp"
 #include "shardopt/detail/base/format.hpp"
-#include "shardopt/detail/base/sort.hpp"
 #include "shardopt/detail/checkpoint/manifest_text.hpp"
 #include "shardopt/detail/checkpoint/tensor_file.hpp"
 #include "shardopt/detail/io/file.hpp"
@@ -82,6 +82,25 @@ struct ListedCheckpoint : CheckpointInfo {
   bool damaged = false;
 };
 
+using Notes = decltype(Header::metadata);
+
+/// The metadata of rank 0's file. Empty if that cannot be read.
+inline std::optional<Notes> notes_in(const Path& folder) {
+  try {
+    for (const std::string& name : names_in(folder)) {
+      if (is_first_shard_name(name)) return TensorFile(folder / name).header().metadata;
+    }
+  } catch (const FileError&) {  // NOLINT(bugprone-empty-catch): resuming it will tell
+  }
+  return std::nullopt;
+}
+
+inline std::optional<Saver> saver_of(const Path& folder) {
+  const std::optional<Notes> notes = notes_in(folder);
+  return notes && notes->contains(saver_key) ? parse_saver(notes->find(saver_key)->second)
+                                             : std::nullopt;
+}
+
 /// Rank 0's file has a second copy of the order, so that damage to the manifest of the last
 /// checkpoint cannot make another pass for the last.
 inline ListedCheckpoint look_at(const Path& folder, std::int64_t step) {
@@ -95,14 +114,9 @@ inline ListedCheckpoint look_at(const Path& folder, std::int64_t step) {
   }
   if (listed.order) return listed;
   listed.damaged = true;
-  try {
-    for (const std::string& name : names_in(folder)) {
-      if (!is_first_shard_name(name)) continue;
-      const auto notes = TensorFile(folder / name).header().metadata;
-      const auto note = notes.find(order_key);
-      listed.order = note != notes.end() ? parse_order(note->second) : SaveOrder::by_step(step);
-    }
-  } catch (const FileError&) {  // NOLINT(bugprone-empty-catch)
+  if (const std::optional<Notes> notes = notes_in(folder)) {
+    const auto note = notes->find(order_key);
+    listed.order = note != notes->end() ? parse_order(note->second) : SaveOrder::by_step(step);
   }
   return listed;
 }
@@ -136,7 +150,8 @@ inline std::vector<ListedCheckpoint> checkpoints_in(const Path& run) {
     if (!each.order) each.order = SaveOrder::by_step(std::max(latest, each.step));
     latest = std::max(latest, each.order->sequence);
   }
-  detail::stable_sort(all, std::less(), [](const auto& each) { return each.order->sequence; });
+  std::ranges::sort(all, {},
+                    [](const auto& each) { return std::pair(each.order->sequence, each.step); });
   mark_abandoned(all);
   return all;
 }

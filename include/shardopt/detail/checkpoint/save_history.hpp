@@ -17,7 +17,7 @@
 
 namespace shardopt::detail::checkpoint {
 
-/// What one optimizer has saved and resumed, as its rank 0 knows it.
+/// What one optimizer has saved and resumed, as one of its ranks knows it.
 ///
 /// How two jobs are kept apart. A job locks the manifest that it saved last for as long as it
 /// lives, so a second job can tell it from one that has ended. Where locks do not reach, the first
@@ -29,8 +29,13 @@ class SaveHistory {
   /// The sequences of the checkpoints that a resume found damaged.
   std::set<std::int64_t> damaged;
 
-  void note_resumed(std::int64_t sequence) {
+  /// Those that this job has saved, or has read whole.
+  std::set<std::int64_t> verified;
+
+  /// After so many collective calls.
+  void note_resumed(std::int64_t sequence, std::uint64_t calls) {
     resumed_ = sequence;
+    resumed_after_ = calls;
     for (Claim& claim : claims_) claim.is_continued = false;
   }
 
@@ -38,6 +43,19 @@ class SaveHistory {
   [[nodiscard]] bool continues(const Path& run, const std::vector<ListedCheckpoint>& all) const {
     const Claim* claim = find(run);
     return has_resumed(all) || (claim != nullptr && all.back().order->sequence <= claim->sequence);
+  }
+
+  /// Another rank of this job has saved that checkpoint.
+  void adopt(const Path& run, std::int64_t sequence, const Saver& saver) {
+    Claim& claim = move_to_front(run);
+    claim.sequence = std::max(claim.sequence, sequence);
+    claim.is_continued = saver.calls >= resumed_after_;
+    verified.insert(sequence);
+  }
+
+  /// Whether the job has saved that checkpoint on this rank.
+  [[nodiscard]] bool has_claimed(const Path& run, std::int64_t sequence) const {
+    return find(run) != nullptr && find(run)->sequence == sequence;
   }
 
   /// For a new checkpoint after `all`. Throws FileError if the folder is another job's.
@@ -58,17 +76,14 @@ class SaveHistory {
     const auto now = std::chrono::system_clock::now().time_since_epoch();
     const SaveOrder order{std::max<std::int64_t>(last + 1, now / std::chrono::microseconds(1)),
                           !is_continued && has_resumed(all) ? *resumed_ : last};
-    const auto place = std::ranges::find(claims_, key(run), &Claim::run);
-    place == claims_.end() ? void(claims_.emplace_front(key(run)))
-                           : claims_.splice(claims_.begin(), claims_, place);
-    claims_.front().sequence = order.sequence;
-    if (claims_.size() > max_claims) claims_.pop_back();
+    move_to_front(run).sequence = order.sequence;
     return order;
   }
 
   /// The checkpoint that was claimed last is complete.
   void note_saved(const Path& folder) {
     Claim& claim = claims_.front();
+    verified.insert(claim.sequence);
     claim.is_continued = true;
     claim.lock.reset();
     if (auto lock = FileLock::shared(folder / manifest_name)) claim.lock.emplace(std::move(*lock));
@@ -96,6 +111,14 @@ class SaveHistory {
     return canonical;
   }
 
+  Claim& move_to_front(const Path& run) {
+    const auto place = std::ranges::find(claims_, key(run), &Claim::run);
+    place == claims_.end() ? void(claims_.emplace_front(key(run)))
+                           : claims_.splice(claims_.begin(), claims_, place);
+    if (claims_.size() > max_claims) claims_.pop_back();
+    return claims_.front();
+  }
+
   [[nodiscard]] const Claim* find(const Path& run) const {
     const auto found = std::ranges::find(claims_, key(run), &Claim::run);
     return found != claims_.end() ? &*found : nullptr;
@@ -107,6 +130,7 @@ class SaveHistory {
   }
 
   std::optional<std::int64_t> resumed_;
+  std::uint64_t resumed_after_ = 0;
   /// The most recent first.
   std::list<Claim> claims_;
 };

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <exception>
 #include <filesystem>
+#include <functional>
 #include <future>
 #include <memory>
 #include <optional>
@@ -16,17 +16,15 @@
 #include <vector>
 
 #include "shardopt/checkpoint_options.hpp"
-#include "shardopt/detail/base/sort.hpp"
 #include "shardopt/detail/checkpoint/collective.hpp"
 #include "shardopt/detail/checkpoint/pending_checkpoint.hpp"
-#include "shardopt/detail/checkpoint/safetensors.hpp"
-#include "shardopt/detail/device/host_copier.hpp"
+#include "shardopt/detail/checkpoint/save_alone.hpp"
 #include "shardopt/detail/device/host_memory.hpp"
 
 namespace shardopt::detail::checkpoint {
 
 /// All but the files. What each rank saves is its shard, even at a stage where it holds more.
-inline Manifest describe(StateDict& state, bool with_frozen) {
+inline Manifest describe(const StateDict& state, const Call& call, bool with_frozen) {
   const RankContext& context = state.context;
   Manifest manifest{.step = state.counts.applied,
                     .skips = state.counts.skips,
@@ -34,7 +32,9 @@ inline Manifest describe(StateDict& state, bool with_frozen) {
                     .ema_steps = state.counts.averaged,
                     .precision = context.policies.compute,
                     .loss_scale = state.counts.loss_scale,
-                    .params = list_params(context.model)};
+                    .params = list_params(context.model),
+                    .saver = {state.job, context.group().announced(),
+                              hash(std::as_bytes(std::span(call.identity()))), context.rank}};
   for (std::size_t index = 0; index < manifest.params.size(); ++index) {
     SavedParam& param = manifest.params[index];
     param.steps = state.counts.by_param[index];
@@ -63,83 +63,6 @@ inline Manifest with_other_parts(const StateDict& state, const Call& call, Manif
   return manifest;
 }
 
-/// This rank's file, as it lies in memory. It borrows all but the header and the buffers.
-class ShardFile {
- public:
-  ShardFile(StateDict& state, const Manifest& manifest, const SaveOptions& options)
-      : buffers_(state.read_buffers()) {
-    for (std::size_t index = 0; index < state.context.layout.params.size(); ++index)
-      add_param(state, manifest, index);
-    for (const auto& [name, buffer] : buffers_) {
-      tensors_.push_back({formatted("{}{}", buffer_prefix, name),
-                          {buffer.dtype, buffer.shape},
-                          buffer.bytes.data()});
-    }
-    for (const auto& [name, bytes] : options.arrays)
-      tensors_.push_back(
-          {formatted("{}{}", array_prefix, name), {"U8", {std::ssize(bytes)}}, bytes.data()});
-    tensors_.push_back(
-        {std::string(state_tensor), {"U8", {std::ssize(options.state)}}, options.state.data()});
-    detail::stable_sort(tensors_, std::greater(),
-                        [](const Tensor& each) { return dtype_bytes(each.stored.dtype); });
-
-    HeaderWriter writer;
-    if (state.parts.rank() == 0) writer.note(std::string(order_key), to_text(manifest.order));
-    for (const Tensor& tensor : tensors_) writer.add(tensor.name, tensor.stored);
-    header_ = writer.bytes();
-  }
-
-  [[nodiscard]] Parts parts() const {
-    Parts parts{{std::as_bytes(std::span(header_)).data(), std::ssize(header_)}};
-    for (const Tensor& tensor : tensors_) {
-      parts.push_back({static_cast<const std::byte*>(tensor.data), stored_bytes(tensor.stored),
-                       tensor.remainders});
-    }
-    return parts;
-  }
-
- private:
-  struct Tensor {
-    std::string name;
-    StoredTensor stored;
-    const void* data;
-    /// As in Part.
-    const std::byte* remainders = nullptr;
-  };
-
-  void add_param(const StateDict& state, const Manifest& manifest, std::size_t index) {
-    const SavedParam& param = manifest.params[index];
-    const auto own =
-        std::ranges::find(param.pieces, static_cast<std::size_t>(state.context.rank), &Piece::file);
-    if (own == param.pieces.end()) return;
-    const auto add = [&](const StoredArray& array, const std::byte* data) {
-      tensors_.push_back({array.tensor, {array.dtype, {array.values(own->elements).size()}}, data});
-    };
-    const std::int64_t first = own->elements.begin;
-    if (param.frozen) return add(manifest.weight(param), state.frozen(index).address(first));
-    const SlotTable& slots = state.slots(index);
-    for (const Slot& slot : slots) {
-      if (!slot.follows_weight()) continue;
-      add(manifest.weight(param, slot.role == Slot::Role::ema),
-          slots.address(slot.arrays.front(), index, first));
-      if (slot.codec.is_split)
-        tensors_.back().remainders = slots.address(slot.arrays.back(), index, first);
-    }
-    for (std::size_t moment = 0; const Slot::Array* array : moment_arrays(state, index))
-      add(manifest.moment(param, moment++), slots.address(*array, index, first));
-  }
-
-  BufferMap buffers_;
-  std::vector<Tensor> tensors_;
-  std::string header_;
-};
-
-inline CopyToHost copy_from(DeviceContext& device) {
-  return [&device](void* target, const void* source, std::int64_t bytes) {
-    HostCopier(device).copy(target, source, bytes);
-  };
-}
-
 /// Collective. Copies the shard to the host, and leaves the rest to a thread.
 inline void save_in_background(StateDict& state, const Call& call,
                                std::shared_ptr<PendingCheckpoint> pending, const ShardFile& shard,
@@ -151,33 +74,30 @@ inline void save_in_background(StateDict& state, const Call& call,
   Allocation copy;
   const auto fill = [&] {
     copy = allocate_untouched(bytes);
-    const CopyToHost to_host = copy_from(state.context.device());
     std::byte* next = copy.get();
     for (const Part& part : parts)
-      part.read({0, part.bytes}, std::exchange(next, next + part.bytes), to_host);
+      part.read({0, part.bytes}, std::exchange(next, next + part.bytes));
   };
   state.parts.in_all_parts<MemoryError>(call, [&] { allocate_together(group, call, fill); });
   auto work = [kept = std::move(pending), copy = std::move(copy), bytes,
                manifest = std::move(manifest),
                retention = Retention{options.keep, options.keep_every},
-               state_bytes = std::ssize(options.state), leads = state.parts.rank() == 0,
-               timeout = group.timeout()]() mutable {
+               state_bytes = std::ssize(options.state), rank = state.parts.rank(),
+               responder = group.transport().responder, timeout = group.timeout()]() mutable {
     // The future outlives the save, and must not hold on to the folder's lock.
     const std::shared_ptr<PendingCheckpoint> writing = std::move(kept);
     std::exception_ptr failure;
     try {
-      const auto from_host = [](void* target, const void* source, std::int64_t count) {
-        std::memcpy(target, source, static_cast<std::size_t>(count));
-      };
-      writing->write({{copy.get(), bytes}}, from_host, state_bytes);
+      writing->write(rank, {{bytes, read_host(copy.get())}}, state_bytes);
     } catch (const FileError&) {
       failure = std::current_exception();
     }
     copy.reset();
     // Even after its own failure, so that removing the folder does not fail the others.
-    if (leads) writing->await_writers(timeout);
+    if (rank == 0)
+      writing->await_writers(timeout, [&] { return responder->fails_after != Responder::never; });
     if (failure) std::rethrow_exception(failure);
-    if (leads) writing->commit(std::move(manifest), retention);
+    if (rank == 0) writing->commit(std::move(manifest), retention);
   };
   group.failing_together(
       [&] { state.background_save = std::async(std::launch::async, std::move(work)); });
@@ -194,14 +114,23 @@ SHARDOPT_FUNC Path save(StateDict& state, const Path& run, const SaveOptions& op
   for (const ParamId param : context.model.params()) {
     if (options.frozen || !context.model.options(param).frozen) state.require_set("save", param);
   }
-  const Call call = begin_call(state, "save", run,
-                               formatted("{}{}", options.background ? ", in the background" : "",
-                                         options.frozen ? "" : ", no frozen weights"));
+  const Call call = file_call(state, "save", run,
+                              formatted("{}{}", options.background ? ", in the background" : "",
+                                        options.frozen ? "" : ", no frozen weights"));
+  Path folder = run / step_name(state.counts.applied);
+  // A rank reaches only its own part of a model.
+  if (parts.count() == 1 &&
+      Rendezvous::try_alone(context.group(), call, [&](Rendezvous& rendezvous) {
+        save_alone(state, rendezvous, run, describe(state, call, options.frozen), options);
+      })) {
+    return folder;
+  }
+  context.synchronize(call);
   finish_background(state, call);
   require_no_gradients(state, call, "save");
 
   const bool leads = parts.rank() == 0;
-  Manifest manifest = with_other_parts(state, call, describe(state, options.frozen));
+  Manifest manifest = with_other_parts(state, call, describe(state, call, options.frozen));
   std::vector<std::int64_t> steps(static_cast<std::size_t>(parts.count()));
   parts.all_gather(call, manifest.step, steps);
   if (const auto [least, most] = std::ranges::minmax(steps); least != most)
@@ -215,30 +144,29 @@ SHARDOPT_FUNC Path save(StateDict& state, const Path& run, const SaveOptions& op
   plan->generation = std::stoi(parts.broadcast(call, std::to_string(plan->generation)));
   // A background thread must not follow a later change of the working folder.
   auto pending = std::make_shared<PendingCheckpoint>(std::filesystem::absolute(run),
-                                                     std::move(*plan), parts.rank(), parts.ranks());
+                                                     std::move(*plan), parts.ranks());
   std::optional<ShardFile> shard;
   parts.together<FileError>(call, [&] {
-    pending->create_marker();
-    shard.emplace(state, manifest, options);
+    pending->create_marker(parts.rank());
+    shard.emplace(state, manifest, options, context.rank);
   });
 
   if (options.background) {
     save_in_background(state, call, std::move(pending), *shard, std::move(manifest), options);
   } else {
-    const CopyToHost copy = copy_from(context.device());
     parts.together<FileError>(
-        call, [&] { pending->write(shard->parts(), copy, std::ssize(options.state)); });
+        call, [&] { pending->write(parts.rank(), shard->parts(), std::ssize(options.state)); });
     parts.together<FileError>(call, [&] {
       if (leads) pending->commit(std::move(manifest), {options.keep, options.keep_every});
       pending.reset();
     });
   }
-  return run / step_name(state.counts.applied);
+  return folder;
 }
 
 SHARDOPT_FUNC void wait_for_save(StateDict& state) {
   state.context.group().throw_if_failed();
-  finish_background(state, state.context.call("wait_for_save"));
+  if (state.background_save.valid()) finish_background(state, state.context.call("wait_for_save"));
 }
 
 SHARDOPT_FUNC std::vector<std::string> removal_errors(StateDict& state) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <sstream>
 #include <string>
 #include <string_view>
 
@@ -38,6 +39,34 @@ inline std::optional<SaveOrder> parse_order(std::string_view text) {
   if (blank != end) std::from_chars(blank + 1, end, order.parent);
   const bool whole = text.starts_with(to_text(order)) && order.sequence < std::int64_t{1} << 62U;
   return whole ? std::optional(order) : std::nullopt;
+}
+
+/// Who saved a checkpoint, so that the ranks of a job know each other's.
+struct Saver {
+  std::uint64_t job = 0;
+  /// The collective calls that its group had made.
+  std::uint64_t calls = 0;
+  /// A hash of the call's path and options.
+  std::uint64_t call = 0;
+  int rank = 0;
+
+  /// Whether the two are one call, which each rank has made alone.
+  [[nodiscard]] bool is_beside(const Saver& other) const {
+    return job == other.job && calls == other.calls && call == other.call && rank != other.rank;
+  }
+};
+
+inline constexpr std::string_view saver_key = "saver";
+
+inline std::string to_text(const Saver& saver) {
+  return formatted("{:020} {} {:020} {}", saver.job, saver.calls, saver.call, saver.rank);
+}
+
+inline std::optional<Saver> parse_saver(const std::string& text) {
+  Saver saver;
+  std::istringstream words(text);
+  return words >> saver.job >> saver.calls >> saver.call >> saver.rank ? std::optional(saver)
+                                                                       : std::nullopt;
 }
 
 }  // namespace shardopt::detail::checkpoint

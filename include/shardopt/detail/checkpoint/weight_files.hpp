@@ -13,7 +13,7 @@
 #include "shardopt/detail/checkpoint/find_checkpoint.hpp"
 #include "shardopt/detail/checkpoint/manifest_parts.hpp"
 #include "shardopt/detail/checkpoint/reader.hpp"
-#include "shardopt/detail/checkpoint/saved_buffers.hpp"
+#include "shardopt/detail/checkpoint/source.hpp"
 #include "shardopt/detail/checkpoint/weight_set.hpp"
 #include "shardopt/detail/io/text.hpp"
 
@@ -60,8 +60,6 @@ class WeightFiles {
   [[nodiscard]] const std::map<std::string, Entry, std::less<>>& tensors() const {
     return tensors_;
   }
-  /// A tied weight is stored once. These lead from each of its other names to that one.
-  [[nodiscard]] const std::map<std::string, std::string>& ties() const { return ties_; }
   /// Tells the checkpoints of a run apart.
   [[nodiscard]] std::int64_t sequence() const { return manifest_ ? manifest_->order.sequence : 0; }
 
@@ -75,10 +73,26 @@ class WeightFiles {
     return all;
   }
 
+  /// It borrows from this object.
+  [[nodiscard]] Source source(std::string origin) {
+    Source source{
+        Source::Kind::weights, std::move(origin), {}, &files_, [this](const auto& wanted) {
+          return read_buffers(wanted);
+        }};
+    for (const auto& [name, entry] : tensors_) {
+      SourceParam& param = source.params.emplace_back(
+          SourceParam{name, {}, entry.tensor.shape, entry.tensor.dtype, entry.array()});
+      for (auto [tie, end] = ties_.equal_range(name); tie != end; ++tie) {
+        if (!tensors_.contains(tie->second)) param.aliases.push_back(tie->second);
+      }
+    }
+    return source;
+  }
+
   /// Reads the tensors that are `wanted` whole, and a checkpoint's buffers of rank 0.
   BufferMap read_buffers(const std::function<bool(const std::string& name)>& wanted) {
     BufferMap buffers = manifest_ ? checkpoint::read_buffers(files_.open(0)) : BufferMap();
-    Reader reader(files_);
+    Reader reader(&files_);
     for (const auto& [name, entry] : tensors_) {
       if (!wanted(name) || dtype_bytes(entry.tensor.dtype) == 0) continue;
       Buffer& buffer = buffers[name] = {entry.tensor.dtype, entry.tensor.shape};
@@ -113,7 +127,7 @@ class WeightFiles {
       tensors_.emplace(name, Entry{tensor, name, {{index, {0, tensor.bytes.size() / width}}}});
     };
     for (const auto& [name, target] : file.header().metadata) {
-      if (stored.contains(target)) ties_.emplace(name, target);
+      if (stored.contains(target)) ties_.emplace(target, name);
     }
     if (names == nullptr) {
       for (const auto& [name, tensor] : stored) add(name, tensor);
@@ -140,7 +154,7 @@ class WeightFiles {
       StoredTensor tensor{array.dtype, {param.shape.begin(), param.shape.end()}};
       tensor.bytes = {0, stored_bytes(tensor)};
       tensors_.emplace(param.name, Entry{tensor, array.tensor, param.pieces});
-      for (const std::string& alias : param.aliases) ties_.emplace(alias, param.name);
+      for (const std::string& alias : param.aliases) ties_.emplace(param.name, alias);
     }
   }
 
@@ -148,7 +162,8 @@ class WeightFiles {
   FileSet files_;
   std::vector<Path> paths_;
   std::map<std::string, Entry, std::less<>> tensors_;
-  std::map<std::string, std::string> ties_;
+  /// A tied weight is stored once. These lead from that name to its others.
+  std::multimap<std::string, std::string> ties_;
 };
 
 }  // namespace shardopt::detail::checkpoint

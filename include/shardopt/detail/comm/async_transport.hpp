@@ -1,116 +1,104 @@
 #pragma once
 
-#include <array>
+#include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <span>
+#include <thread>
 #include <utility>
 #include <vector>
 
-#include "shardopt/detail/base/range.hpp"
-#include "shardopt/detail/comm/call.hpp"
+#include "shardopt/detail/comm/collectives.hpp"
+#include "shardopt/detail/comm/responder.hpp"
 
 namespace shardopt::detail {
 
-struct Message {
-  enum class Direction : std::uint8_t { send, receive };
+using Clock = std::chrono::steady_clock;
 
-  Direction direction;
-  std::byte* data;
-  std::int64_t bytes;
-  int peer;
+/// Where a rank runs.
+struct Placement {
+  int rank = 0;
+  int size = 1;
+  TransportKind kind = TransportKind::threads;
+  /// The ranks that read each other's memory, this one included. 0 if that is not known.
+  int peers = 0;
+  /// Among the ranks of its machine.
+  int local_rank = 0;
+  int local_size = 1;
+  /// Its share of the cores, which is 0 if there are more ranks than those.
+  int cores = 0;
 };
 
-/// The least and the greatest of some ranks' calls. If those two are the same, all are.
-struct CallRange {
-  struct Entry {
-    Call call;
-    int rank = 0;
-  };
-
-  /// Of equal calls the lowest rank wins, so that the order of merging does not matter.
-  void merge(const CallRange& other) {
-    const auto key = [](const Entry& entry, int sign) {
-      return std::pair(entry.call.identity(), sign * entry.rank);
-    };
-    if (key(other.least, 1) < key(least, 1)) least = other.least;
-    if (key(other.greatest, -1) > key(greatest, -1)) greatest = other.greatest;
-  }
-
-  Entry least;
-  Entry greatest;
-};
-
-/// A message out of turn. It is sent only when something is wrong.
-struct Notice {
-  enum class Kind : std::uint8_t { abort, ping, pong };
-
-  Kind kind = Kind::abort;
-  int from = 0;
-  /// With `abort`, the collective calls that the sender has finished. With `pong`, has made.
-  std::uint64_t calls = 0;
-  Call last_call{};
-  std::array<char, 1536> text{};
-};
-
-/// How bytes in host memory get from one rank to another: all that a new way of connecting ranks
-/// has to write. TransportGroup and QueuedCollectives do the rest.
-///
-/// Only `duplicate` and `close` may wait for another rank. The caller keeps each buffer until its
-/// request has finished. Errors are thrown as GroupError.
+/// How the ranks of a ProcessGroup reach each other: as threads, as processes, or by NCCL alone.
+/// Only the members that take the group wait for another rank, and they do that through it.
 class AsyncTransport {
  public:
-  /// Names an operation that was started. It is never 0.
-  using Request = std::uintptr_t;
+  /// Counts the merges and gathers from 1.
+  using Request = std::uint64_t;
 
-  static constexpr std::int64_t max_message_bytes = std::int64_t{32} << 20U;
-  static constexpr int tags = 4;
+  static constexpr std::uint64_t max_merges = 256;
+  static constexpr std::int64_t max_gather_bytes = std::int64_t{256} << 10U;
 
-  AsyncTransport() = default;
+  explicit AsyncTransport(const Placement& the_placement, std::shared_ptr<Responder> given = {})
+      : placement(the_placement),
+        responder(given ? std::move(given)
+                        : std::make_shared<Responder>(placement.rank, placement.size)) {}
   AsyncTransport(const AsyncTransport&) = delete;
   AsyncTransport& operator=(const AsyncTransport&) = delete;
   virtual ~AsyncTransport() = default;
 
-  [[nodiscard]] virtual int rank() const = 0;
-  [[nodiscard]] virtual int size() const = 0;
+  const Placement placement;
+  const std::shared_ptr<Responder> responder;
 
-  /// Between two ranks, the messages of one tag match in order. A rank may send to itself.
-  virtual Request start(const Message& message, int tag) = 0;
+  // All ranks start these in the same order, and a gather only when nothing else is under way.
+  /// The result is the merge of every rank's `calls`.
+  virtual Request start_merge(const CallRange& calls) = 0;
+  /// Each of `size` bytes is one rank's, and `mine` lie at `offset`. The result is all of them.
+  virtual Request start_gather(std::span<const std::byte> mine, std::int64_t offset,
+                               std::int64_t size) = 0;
+  /// Copies the result if it is there, and may not be asked again then.
+  virtual bool test(Request request, std::span<std::byte> result) = 0;
+  [[nodiscard]] virtual std::uint64_t most_merges() const { return max_merges; }
 
-  // All ranks start these two in the same order.
-  /// Each byte is one rank's, and `mine` are this one's. Afterwards every rank has all.
-  virtual Request start_gather(std::span<std::byte> bytes, Range mine) = 0;
-  /// Afterwards `calls` is the merge of every rank's.
-  virtual Request start_merge(CallRange& calls) = 0;
+  /// The notice reaches the `responder` of its rank.
+  virtual void tell(const Notice& notice, std::span<const std::byte> payload) = 0;
+  [[nodiscard]] bool has_notices() const { return placement.kind != TransportKind::nccl; }
+  /// The last rank through which a notice passes on its way to that one. It may be this one.
+  [[nodiscard]] virtual int last_relay(int /*to*/) const { return placement.rank; }
+  /// Does what can be done without waiting. True if all that was told has left.
+  virtual bool poll() { return true; }
 
-  virtual Request send_notice(const Notice& notice, int to) = 0;
-  virtual std::optional<Notice> receive_notice() = 0;
+  // Collective.
+  virtual std::shared_ptr<Collectives> connect(ProcessGroup& group, const Call& call,
+                                               DeviceContext& device,
+                                               const CollectivesSpec& spec) = 0;
+  virtual std::shared_ptr<ProcessGroup> split(ProcessGroup& group, const Call& call,
+                                              const std::vector<int>& members) = 0;
+  /// Once all ranks have departed. Ends what is still under way.
+  virtual void finish(ProcessGroup& /*group*/) {}
+  /// Local, and the last call.
+  virtual void close() noexcept {}
 
-  /// Whether the operation has finished. It is then forgotten.
-  virtual bool test(Request request) = 0;
+  // Waiting. Unless a transport can wake a rank, that rank polls.
 
-  /// Collective, after a barrier. The same ranks, with messages that never match this one's.
-  virtual std::unique_ptr<AsyncTransport> duplicate() = 0;
-  /// Collective, after a barrier, and the last call.
-  virtual void close() = 0;
-  /// Local, and the last call after a failure. False if unfinished operations may still use their
-  /// buffers, which are then never freed.
-  virtual bool abort() noexcept = 0;
-
-  /// As `test`, but it may be asked again: a finished request becomes 0.
-  bool finished(Request& request) {
-    const Request polled = std::exchange(request, 0);  // It is also forgotten if `test` throws.
-    if (polled != 0 && !test(polled)) request = polled;
-    return request == 0;
+  /// After progress, on which a wait of any rank may end.
+  virtual void wake() { idle_since_ = Clock::now(); }
+  virtual std::uint64_t wakeups() { return 0; }
+  /// Returns once `wakeups()` may differ from `seen`, or at the deadline. A rank that has a core to
+  /// itself polls without a pause, as MPI's own waits do. Otherwise, and after a second, pauses
+  /// grow.
+  virtual void sleep(std::uint64_t /*seen*/, Clock::time_point deadline) {
+    using namespace std::chrono_literals;
+    const Clock::time_point now = Clock::now();
+    if (now - idle_since_ < (placement.cores > 0 ? 1s : 100us)) return std::this_thread::yield();
+    std::this_thread::sleep_until(
+        std::min(deadline, now + std::min<Clock::duration>((now - idle_since_) / 8, 1ms)));
   }
 
-  /// Empties `requests` once all have finished.
-  bool finished(std::vector<Request>& requests) {
-    while (!requests.empty() && finished(requests.back())) requests.pop_back();
-    return requests.empty();
-  }
+ private:
+  Clock::time_point idle_since_ = Clock::now();
 };
 
 }  // namespace shardopt::detail

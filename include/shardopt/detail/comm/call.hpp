@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "shardopt/detail/base/format.hpp"
 
@@ -60,12 +61,35 @@ class Call {
   std::int64_t unwinding_ = 0;
 };
 
-inline std::string describe_mismatch(int rank, const Call& call, int other_rank,
-                                     const Call& other_call) {
-  return formatted(
-      "the ranks disagree: rank {} {}, while rank {} {}. All ranks must make these calls, in the "
-      "same order",
-      rank, call.describe(), other_rank, other_call.describe());
-}
+/// The least and the greatest of some ranks' calls. If those two are the same, all are.
+struct CallRange {
+  struct Entry {
+    Call call;
+    int rank = 0;
+  };
+
+  /// Of equal calls the lowest rank wins, so that the order of merging does not matter.
+  void merge(const CallRange& other) {
+    const auto key = [](const Entry& entry, int sign) {
+      return std::pair(entry.call.identity(), sign * entry.rank);
+    };
+    if (key(other.least, 1) < key(least, 1)) least = other.least;
+    if (key(other.greatest, -1) > key(greatest, -1)) greatest = other.greatest;
+  }
+
+  [[nodiscard]] bool differs() const { return least.call != greatest.call; }
+
+  [[nodiscard]] std::string describe_mismatch() const {
+    const Entry& first = least.rank < greatest.rank ? least : greatest;
+    const Entry& second = least.rank < greatest.rank ? greatest : least;
+    return formatted(
+        "the ranks disagree: rank {} {}, while rank {} {}. All ranks must make these calls, in the "
+        "same order",
+        first.rank, first.call.describe(), second.rank, second.call.describe());
+  }
+
+  Entry least;
+  Entry greatest;
+};
 
 }  // namespace shardopt::detail

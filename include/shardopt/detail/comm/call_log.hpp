@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,47 +15,40 @@ namespace shardopt::detail {
 /// and its result is read later.
 class CallLog {
  public:
-  /// How many calls a rank may be ahead of the slowest.
-  static constexpr std::uint64_t capacity = 256;
+  explicit CallLog(AsyncTransport& transport)
+      : transport_(transport), requests_(transport.most_merges()) {}
 
-  explicit CallLog(AsyncTransport& transport) : transport_(transport) {}
-
+  [[nodiscard]] std::uint64_t posted() const { return posted_; }
   [[nodiscard]] std::uint64_t agreed() const { return agreed_; }
   [[nodiscard]] const Call& last_agreed() const { return last_agreed_; }
+  /// The last place is kept for a departure, which must not wait.
+  [[nodiscard]] bool has_room() const { return posted_ + 1 < agreed_ + requests_.size(); }
 
   /// `rank` is this one's in messages.
   void post(const Call& call, int rank) {
-    Entry& entry = entries_[posted_++ % capacity];
-    entry.calls = {{call, rank}, {call, rank}};
-    entry.request = transport_.start_merge(entry.calls);
+    transport_.responder->note_call(call);
+    requests_[posted_ % requests_.size()] = transport_.start_merge({{call, rank}, {call, rank}});
+    ++posted_;
   }
 
   /// Takes in the comparisons that have finished. Describes the mismatch, if it gets to one.
   std::optional<std::string> advance() {
+    const std::span room = std::as_writable_bytes(std::span(&result_, 1));
     for (; agreed_ < posted_; ++agreed_) {
-      Entry& entry = entries_[agreed_ % capacity];
-      if (!transport_.finished(entry.request)) break;
-      const auto& [least, greatest] = entry.calls;
-      if (least.call != greatest.call) {
-        const CallRange::Entry& first = least.rank < greatest.rank ? least : greatest;
-        const CallRange::Entry& second = least.rank < greatest.rank ? greatest : least;
-        return describe_mismatch(first.rank, first.call, second.rank, second.call);
-      }
-      last_agreed_ = least.call;
+      if (!result_.differs() && !transport_.test(requests_[agreed_ % requests_.size()], room))
+        break;
+      if (result_.differs()) return result_.describe_mismatch();
+      last_agreed_ = result_.least.call;
     }
     return std::nullopt;
   }
 
  private:
-  struct Entry {
-    CallRange calls;
-    AsyncTransport::Request request = 0;
-  };
-
   AsyncTransport& transport_;
-  std::vector<Entry> entries_ = std::vector<Entry>(capacity);
+  std::vector<AsyncTransport::Request> requests_;
   std::uint64_t posted_ = 0;
   std::uint64_t agreed_ = 0;
+  CallRange result_;
   Call last_agreed_;
 };
 

@@ -4,7 +4,8 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <string>
+#include <utility>
+#include <vector>
 
 #include "shardopt/detail/base/range.hpp"
 #include "shardopt/detail/comm/call.hpp"
@@ -20,6 +21,8 @@ namespace shardopt::detail {
 /// Names a transfer that was started. The default names none, and waiting for it is free.
 struct Work {
   std::uint64_t number = 0;
+  /// It is only the same on all ranks if this many calls are.
+  std::uint64_t calls = 0;
 };
 
 /// Takes the ranks' gradients for this rank's shard, and sums them.
@@ -102,13 +105,14 @@ struct CollectivesSpec {
 /// of `memory()`. Those of one kind run in that order.
 class Collectives {
  public:
-  Collectives() = default;
+  explicit Collectives(Allocation arena) : arena_(std::move(arena)) {}
   Collectives(const Collectives&) = delete;
   Collectives& operator=(const Collectives&) = delete;
   virtual ~Collectives() = default;
 
   /// The shared arena, zero-filled.
-  virtual std::byte* memory() = 0;
+  [[nodiscard]] const Allocation& arena() const { return arena_; }
+  [[nodiscard]] std::byte* memory() const { return arena_.get(); }
 
   // These do not wait for other ranks. The buffers are ready once `producer` gets to this point.
   virtual Work start(const ReduceScatter& transfer, Stream producer) = 0;
@@ -134,6 +138,9 @@ class Collectives {
 
   /// The members of the scope whose gradients make up a sink's source.
   [[nodiscard]] virtual Range members_in(int source, Scope scope) const = 0;
+
+ protected:
+  Allocation arena_;
 };
 
 class Connector;

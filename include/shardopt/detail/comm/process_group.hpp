@@ -6,18 +6,20 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
+#include <functional>
 #include <memory>
 #include <new>
 #include <numeric>
 #include <span>
 #include <string>
 #include <string_view>
+#include <thread>
+#include <utility>
 #include <vector>
 
-#include "shardopt/detail/base/format.hpp"
+#include "shardopt/detail/base/fork.hpp"
 #include "shardopt/detail/base/require.hpp"
-#include "shardopt/detail/comm/call.hpp"
-#include "shardopt/detail/comm/collectives.hpp"
+#include "shardopt/detail/comm/stragglers.hpp"
 #include "shardopt/error.hpp"
 
 namespace shardopt::detail {
@@ -36,24 +38,48 @@ inline constexpr std::chrono::microseconds poll_interval{20};
 /// and a wait in any of them moves the transfers of all along.
 class ProcessGroup {
  public:
-  using Clock = std::chrono::steady_clock;
+  /// What all of a rank's groups share.
+  struct Family {
+    std::vector<ProcessGroup*> groups;
+    Call last_call;
+    /// Whether a call has thrown their failure.
+    bool has_reported = false;
+    /// Whether `run_ranks` or `mpi::run` will throw it when it ends.
+    bool has_runner = false;
+    /// Why a background save failed, if no call was left to throw that.
+    std::string lost_save;
+  };
 
-  ProcessGroup(int rank, int size)
-      : rank_(rank), size_(size), world_ranks_(static_cast<std::size_t>(size)) {
+  explicit ProcessGroup(std::unique_ptr<AsyncTransport> transport)
+      : transport_(std::move(transport)),
+        log_(*transport_),
+        world_ranks_(static_cast<std::size_t>(size())) {
     std::iota(world_ranks_.begin(), world_ranks_.end(), 0);
     family_->groups.push_back(this);
   }
   ProcessGroup(const ProcessGroup&) = delete;
   ProcessGroup& operator=(const ProcessGroup&) = delete;
-  virtual ~ProcessGroup() { std::erase(family_->groups, this); }
+  ~ProcessGroup() {
+    if (!has_ended_) transport_->close();
+    std::erase(family_->groups, this);
+  }
 
-  [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] int size() const { return size_; }
+  /// As in TransportOptions.
+  std::function<void()> while_waiting;
+  /// Once set, this rank needs no other, and its own failure concerns none.
+  bool is_departing = false;
+  const ForkGuard fork_guard;
+
+  [[nodiscard]] AsyncTransport& transport() const { return *transport_; }
+  [[nodiscard]] Responder& responder() const { return *transport_->responder; }
+  [[nodiscard]] Family& family() const { return *family_; }
+  [[nodiscard]] int rank() const { return transport_->placement.rank; }
+  [[nodiscard]] int size() const { return transport_->placement.size; }
+  [[nodiscard]] int cores() const { return std::max(1, transport_->placement.cores); }
 
   // Messages name a rank by its place in the group that this one was first split from.
-  [[nodiscard]] int world_rank() const { return world_rank(rank_); }
+  [[nodiscard]] int world_rank() const { return world_rank(rank()); }
   [[nodiscard]] int world_rank(int of) const { return world_ranks_[static_cast<std::size_t>(of)]; }
-  [[nodiscard]] const std::vector<int>& world_ranks() const { return world_ranks_; }
   [[nodiscard]] std::vector<int> world_ranks(std::vector<int> members) const {
     for (int& member : members) member = world_rank(member);
     return members;
@@ -61,14 +87,18 @@ class ProcessGroup {
 
   /// This rank's place among `members`.
   [[nodiscard]] int place_in(const std::vector<int>& members) const {
-    return static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+    return static_cast<int>(std::ranges::find(members, rank()) - members.begin());
   }
 
-  /// Local. Makes this new group one that was split from `parent`.
-  void descend_from(ProcessGroup& parent, const std::vector<int>& members) {
-    world_ranks_ = parent.world_ranks(members);
-    timeout_ = parent.timeout_;
-    parent.join(*this);
+  /// Local. The group of some of this one's ranks, which `transport` connects.
+  std::shared_ptr<ProcessGroup> make_child(std::unique_ptr<AsyncTransport> transport,
+                                           const std::vector<int>& members) {
+    auto child = std::make_shared<ProcessGroup>(std::move(transport));
+    child->world_ranks_ = world_ranks(members);
+    child->timeout_ = timeout_;
+    child->while_waiting = while_waiting;
+    join(*child);
+    return child;
   }
 
   /// Local. From now on the two groups fail together.
@@ -79,6 +109,7 @@ class ProcessGroup {
     family_->has_runner = family_->has_runner || theirs->has_runner;
     for (ProcessGroup* group : theirs->groups) group->family_ = family_;
   }
+
   [[nodiscard]] Clock::duration timeout() const { return timeout_; }
   void set_timeout(std::chrono::duration<double> timeout) {
     require_positive("the timeout in seconds", timeout.count());
@@ -86,10 +117,12 @@ class ProcessGroup {
     const std::chrono::duration<double> century = std::chrono::years(100);
     timeout_ = std::chrono::ceil<Clock::duration>(std::min(timeout, century));
   }
-  /// This rank's share of its machine's cores.
-  [[nodiscard]] virtual int cores() const = 0;
 
   std::int64_t number_next_optimizer() { return ++optimizers_; }
+  void attach(Collectives& collectives) { collectives_.push_back(&collectives); }
+  void detach(Collectives& collectives) { std::erase(collectives_, &collectives); }
+
+  // Calls.
 
   /// Remembers a call that involves no other rank, for error messages.
   void note(const Call& call) { family_->last_call = call; }
@@ -98,23 +131,56 @@ class ProcessGroup {
   /// Logs a collective call, without waiting for the other ranks to make it.
   void announce(const Call& call) {
     note(call);
-    post(call);
-    ++announced_;
+    throw_if_failed();
+    wait_until([&] { return agreed(), log_.has_room(); });
+    failing_together([&] { log_.post(call, world_rank()); });
   }
-  [[nodiscard]] std::uint64_t announced() const { return announced_; }
+  /// It neither waits nor throws the group's failure.
+  void announce_departure() {
+    if (!failed()) log_.post(Call::departure(), world_rank());
+  }
+  [[nodiscard]] std::uint64_t announced() const { return log_.posted(); }
+
   /// How many calls, from the first, all ranks have announced alike.
-  virtual std::uint64_t agreed() = 0;
+  std::uint64_t agreed() {
+    if (has_failed()) return log_.agreed();
+    if (const std::optional<std::string> mismatch = log_.advance()) fail(*mismatch);
+    return log_.agreed();
+  }
+  void await_agreement(std::uint64_t calls) {
+    wait_until([&] { return agreed() >= calls; });
+  }
 
   // These announce `call` and wait. They succeed on all ranks, or throw GroupError on all.
-  virtual void barrier(const Call& call) {
+
+  void barrier(const Call& call) {
     announce(call);
-    wait_until([&] { return agreed() >= announced_; });
+    await_agreement(announced());
   }
+
   /// Each byte is one rank's, and `mine` are this one's. Afterwards every rank has all.
-  virtual void gather(const Call& call, std::span<std::byte> bytes, Range mine) = 0;
+  void gather(const Call& call, std::span<std::byte> bytes, Range mine) {
+    throw_if_failed();
+    before_data_ = announced();
+    barrier(call);
+    Range{0, size() > 1 ? std::ssize(bytes) : 0}.in_chunks(
+        AsyncTransport::max_gather_bytes, [&](Range part) {
+          const auto of = [&](Range range) {
+            return std::span(bytes.data() + range.begin, static_cast<std::size_t>(range.size()));
+          };
+          const Range own =
+              mine.within(part).empty() ? Range{part.begin, part.begin} : mine.within(part);
+          AsyncTransport::Request request = 0;
+          failing_together([&] {
+            request = transport_->start_gather(of(own), own.begin - part.begin, part.size());
+          });
+          wait_until([&] { return transport_->test(request, of(part)); });
+        });
+    before_data_ = Responder::never;
+  }
 
   void all_gather(const Call& call, std::span<const std::byte> mine, std::span<std::byte> all) {
-    const std::int64_t begin = rank_ * std::ssize(mine);
+    const std::int64_t begin = rank() * std::ssize(mine);
     std::ranges::copy(mine, all.begin() + begin);
     gather(call, all, {begin, begin + std::ssize(mine)});
   }
@@ -122,30 +188,31 @@ class ProcessGroup {
   /// Every rank's value, by rank.
   template <class T>
   std::vector<T> all_values(const Call& call, const T& mine) {
-    std::vector<T> all(static_cast<std::size_t>(size_));
+    std::vector<T> all(static_cast<std::size_t>(size()));
     all_gather(call, std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
     return all;
   }
 
   void broadcast(const Call& call, std::span<std::byte> bytes, int root) {
-    gather(call, bytes, {0, rank_ == root ? std::ssize(bytes) : 0});
+    gather(call, bytes, {0, rank() == root ? std::ssize(bytes) : 0});
   }
 
-  /// Makes every rank's current or next call throw GroupError. The first message stays. It never
-  /// throws, since destructors call it.
-  void fail(std::string_view message) {
-    for (ProcessGroup* group : family_->groups) group->fail_alone(message);
+  // Notices.
+
+  void tell(const Notice& notice) {
+    if (!failed()) failing_together([&] { transport_->tell(responder().sign(notice), {}); });
   }
 
-  [[nodiscard]] bool failed() {
-    if (family_->groups.size() > 1) spread_failure();
-    return has_failed_alone();
+  /// Waits for the answer, and copies its payload.
+  Notice ask(Notice question, std::span<std::byte> payload = {}) {
+    throw_if_failed();
+    question.ticket = ++tickets_;
+    tell(question);
+    wait_until([&] { return responder().answer_of(question.to).ticket == question.ticket; });
+    return responder().answer_of(question.to, payload);
   }
-  /// For any thread. It is false where only the rank's own thread can hear of a failure.
-  [[nodiscard]] virtual bool is_known_to_have_failed() const { return false; }
-  void throw_if_failed() {
-    if (failed()) throw GroupError(report_failure());
-  }
+
+  // Waiting.
 
   /// Waits until `ready()`. Meanwhile it moves the transfers of all this rank's optimizers along,
   /// since another rank may be waiting for one of them. `poll` is for a condition that changes with
@@ -153,25 +220,45 @@ class ProcessGroup {
   template <class Ready>
   void wait_until(const Ready& ready, Clock::duration poll = std::chrono::hours(1)) {
     if (ready()) return;
-    const Clock::time_point deadline = Clock::now() + timeout_ - time_to_find_stragglers();
-    for (;;) {
-      const std::uint64_t seen = wakeups();
+    const Clock::time_point deadline = Clock::now() + timeout_;
+    for (std::uint64_t census = 0;;) {
+      const std::uint64_t seen = transport_->wakeups();
       // Read before `ready`, so that a call that was agreed before a failure succeeds everywhere.
       const bool had_failed = failed();
-      for (const ProcessGroup* group : family_->groups) {
-        if (group != this && group->has_ended()) continue;
-        for (Collectives* collectives : group->collectives_) collectives->progress();
-      }
+      move_transfers();
       if (ready()) return;
       if (had_failed) throw GroupError(report_failure());
       const Clock::time_point now = Clock::now();
-      now < deadline ? sleep(seen, std::min(deadline, now + poll)) : fail_as_stalled();
-      idle_ += Clock::now() - now;
+      if (census == 0 && now >= deadline - time_to_answer()) census = ask_everyone();
+      if (now >= deadline) fail_as_stalled(census);
+      pause(seen, now, std::min(census == 0 ? deadline - time_to_answer() : deadline, now + poll));
     }
+  }
+
+  /// For a wait that depends on no other rank. Throws if the group has failed, or is interrupted.
+  void allow_interruption() {
+    throw_if_failed();
+    if (while_waiting) failing_together(while_waiting);
   }
 
   /// How long those waits have had nothing to do, in all.
   [[nodiscard]] Clock::duration idle() const { return idle_; }
+
+  // Failure.
+
+  /// Makes every rank's current or next call throw GroupError. The first message stays. It never
+  /// throws, since destructors call it.
+  void fail(std::string_view message) noexcept {
+    for (ProcessGroup* group : family_->groups) group->fail_alone(message);
+  }
+
+  [[nodiscard]] bool failed() {
+    if (family_->groups.size() > 1) spread_failure();
+    return has_failed_alone();
+  }
+  void throw_if_failed() {
+    if (failed()) throw GroupError(report_failure());
+  }
 
   /// As `fail(explain())`, even if there is no memory left to explain in.
   template <class Explain>
@@ -191,30 +278,6 @@ class ProcessGroup {
                        current_exception_text());
     });
   }
-
-  /// While the failure of a background save is being handled, which no call is left to throw.
-  void fail_with_lost_save() {
-    fail_with([&] {
-      return family_->lost_save = formatted("the background save of rank {} failed: {}",
-                                            world_rank(), current_exception_text());
-    });
-    if (!family_->has_runner) print_lost_save("");
-  }
-
-  /// The one thing that the library prints, unless the message that the user `heard` has told it.
-  void print_lost_save(std::string_view heard) {
-    const std::string lost = std::exchange(family_->lost_save, {});
-    if (heard.find(lost) == std::string_view::npos)
-      std::fprintf(stderr, "shardopt: %s\n", lost.c_str());
-  }
-
-  /// Whether `run_ranks` or `mpi::run` will throw the group's failure when it ends.
-  void set_runner(bool is_there) { family_->has_runner = is_there; }
-  /// Of all the group's optimizers, on this rank.
-  int open_leases = 0;
-
-  /// Whether the buffers that the group gave its optimizers may have gone.
-  [[nodiscard]] virtual bool has_ended() const { return false; }
 
   /// Runs work that no rank may leave half done. If it throws, the group fails, so that a caller
   /// who catches the exception cannot pair its next call with the rest of the others' work.
@@ -243,61 +306,130 @@ class ProcessGroup {
     }
   }
 
+  /// For a wait that is not `wait_until`'s.
   void fail_as_stalled() {
-    fail(formatted("timeout: rank {} {} and waited {:g} s for {}", world_rank(),
-                   last_call().describe(), std::chrono::duration<double>(timeout_).count(),
-                   describe_stragglers()));
+    const std::uint64_t census = ask_everyone();
+    poll_briefly([&] {
+      return std::ranges::all_of(world_ranks_, [&, rank = 0](int) mutable {
+        return !transport_->has_notices() || responder().answer_of(rank++).ticket == census;
+      });
+    });
+    fail_as_stalled(census);
   }
 
-  /// Makes the other ranks check what they wait for.
-  virtual void wake() = 0;
-
-  void attach(Collectives& collectives) { collectives_.push_back(&collectives); }
-  void detach(Collectives& collectives) { std::erase(collectives_, &collectives); }
+  /// From here on the transport is not used, and any use of the group throws.
+  void end(std::string_view why) noexcept {
+    responder().take_failure(why, 0);
+    if (!std::exchange(has_ended_, true)) transport_->close();
+  }
+  [[nodiscard]] bool has_ended() const { return has_ended_; }
 
  private:
-  /// What all of a rank's groups share.
-  struct Family {
-    std::vector<ProcessGroup*> groups;
-    Call last_call;
-    std::string lost_save;
-    bool has_runner = false;
-  };
+  [[nodiscard]] std::uint64_t finished() const { return std::min(log_.agreed(), before_data_); }
 
-  void spread_failure() {
-    ProcessGroup* cause = nullptr;
-    bool is_everywhere = true;
-    for (ProcessGroup* group : family_->groups) {
-      if (group->has_ended()) continue;
-      const bool has_failed = group->has_failed_alone();
-      if (has_failed && cause == nullptr) cause = group;
-      is_everywhere = is_everywhere && has_failed;
-    }
-    if (cause != nullptr && !is_everywhere) fail_with([&] { return cause->report_failure(); });
+  /// An abort can overtake the last messages of a call that its sender finished. It takes effect
+  /// only after that call, which so succeeds on all ranks.
+  [[nodiscard]] bool has_failed() const {
+    return finished() >= responder().fails_after || fork_guard.is_forked();
   }
 
   // As `fail` and `failed`, for this group and not the rank's others.
-  virtual void fail_alone(std::string_view message) = 0;
-  virtual bool has_failed_alone() = 0;
 
-  virtual void post(const Call& call) = 0;
-  virtual std::uint64_t wakeups() { return 0; }
-  /// Returns once `wakeups()` may differ from `seen`, or at the deadline.
-  virtual void sleep(std::uint64_t seen, Clock::time_point deadline) = 0;
-  virtual std::string describe_stragglers() = 0;
-  /// The last part of the timeout, which `describe_stragglers` may take.
-  [[nodiscard]] virtual Clock::duration time_to_find_stragglers() const { return {}; }
-  virtual std::string report_failure() = 0;
+  void fail_alone(std::string_view message) noexcept {
+    if (has_failed()) return;
+    responder().take_failure(message, finished());
+    if (is_departing) return;
+    try {
+      transport_->tell({.kind = Notice::Kind::abort, .from = rank(), .calls = finished()},
+                       std::as_bytes(std::span(responder().failure())));
+      poll_briefly([&] { return transport_->poll(); });
+    } catch (...) {  // NOLINT(bugprone-empty-catch): ranks that cannot be told will time out
+    }
+  }
 
-  int rank_;
-  int size_;
+  bool has_failed_alone() {
+    if (has_ended_ || fork_guard.is_forked()) return true;
+    try {
+      transport_->poll();
+      agreed();
+    } catch (...) {
+      fail_with_current_exception();
+    }
+    return has_failed();
+  }
+
+  void spread_failure() {
+    for (ProcessGroup* group : family_->groups) {
+      if (!group->has_ended_ && group->has_failed_alone())
+        return fail(group->responder().failure());
+    }
+  }
+
+  std::string report_failure() {
+    family_->has_reported = true;
+    if (fork_guard.is_forked()) return "a forked child cannot use its parent's group or optimizers";
+    return std::string(responder().failure());
+  }
+
+  void move_transfers() {
+    failing_together([&] {
+      for (const ProcessGroup* group : family_->groups) {
+        if (group->has_ended_ || fork_guard.is_forked()) continue;
+        for (Collectives* collectives : group->collectives_) collectives->progress();
+      }
+    });
+  }
+
+  void pause(std::uint64_t seen, Clock::time_point now, Clock::time_point until) {
+    if (const int gone = responder().gone; gone >= 0 && last_call() != Call::departure())
+      fail(formatted("rank {} has ended, but rank {} still needs it", gone, world_rank()));
+    if (while_waiting && now - interrupted_ > std::chrono::milliseconds(50)) {
+      interrupted_ = now;
+      failing_together(while_waiting);
+    }
+    transport_->sleep(seen, until);
+    idle_ += Clock::now() - now;
+  }
+
+  /// The last part of the timeout, in which the ranks say where they are.
+  [[nodiscard]] Clock::duration time_to_answer() const {
+    return std::min<Clock::duration>(timeout_ / 4, std::chrono::seconds(2));
+  }
+
+  template <class Done>
+  void poll_briefly(const Done& done) {
+    const Clock::time_point deadline = Clock::now() + time_to_answer();
+    while (!done() && Clock::now() < deadline) {
+      transport_->poll();
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+  }
+
+  /// Returns the ticket.
+  std::uint64_t ask_everyone() {
+    tell({.ticket = ++tickets_});
+    return tickets_;
+  }
+
+  void fail_as_stalled(std::uint64_t census) {
+    fail(formatted("timeout: rank {} {} and waited {:g} s for {}", world_rank(),
+                   last_call().describe(), std::chrono::duration<double>(timeout_).count(),
+                   describe_stragglers(*transport_, census, log_, world_ranks_)));
+  }
+
+  std::vector<Collectives*> collectives_;
+  std::shared_ptr<Family> family_ = std::make_shared<Family>();
+  std::unique_ptr<AsyncTransport> transport_;
+  CallLog log_;
+  std::vector<int> world_ranks_;
+  /// While a call's data is on its way, the number of calls before it.
+  std::uint64_t before_data_ = Responder::never;
+  std::uint64_t tickets_ = 0;
+  std::int64_t optimizers_ = 0;
+  bool has_ended_ = false;
   Clock::duration timeout_ = std::chrono::minutes(10);
   Clock::duration idle_{};
-  std::int64_t optimizers_ = 0;
-  std::uint64_t announced_ = 0;
-  std::vector<int> world_ranks_;
-  std::shared_ptr<Family> family_ = std::make_shared<Family>();
-  std::vector<Collectives*> collectives_;
+  Clock::time_point interrupted_;
 };
 
 }  // namespace shardopt::detail

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -13,7 +14,7 @@
 #include <variant>
 #include <vector>
 
-#include "shardopt/detail/comm/async_transport.hpp"
+#include "shardopt/detail/base/leak.hpp"
 #include "shardopt/detail/comm/collectives.hpp"
 #include "shardopt/detail/comm/gather_route.hpp"
 #include "shardopt/detail/comm/process_group.hpp"
@@ -35,28 +36,25 @@ struct TransferCounters {
 /// A rank whose shared arena this one can read. A buffer has the same offset on all ranks.
 struct Peer {
   int rank = 0;
-  std::byte* memory = nullptr;
+  /// It also owns the rest.
+  Allocation memory;
   TransferCounters* counters = nullptr;
   /// An event for each queued transfer: `ready` once the peer's input is written, and `done` once
   /// it has its result. Empty between processes, which have no streams.
   std::span<const Event> ready{};
   std::span<const Event> done{};
-  std::shared_ptr<void> owner{};
 };
 
-/// Memory that some processes can all read. Freeing it is collective, so the destructor does not.
-class SharedMemory {
- public:
-  virtual ~SharedMemory() = default;
+/// How an optimizer's messages reach the ranks that are no peers.
+struct Channel {
+  /// One for each phase of a transfer.
+  static constexpr int tags = 3;
 
-  /// With zeroed counters and memory. This rank is among them.
-  [[nodiscard]] virtual std::vector<Peer> peers() const = 0;
-  /// Local. It must lie between a write and the counter that tells of it, and between that counter
-  /// and the read.
-  virtual void synchronize() = 0;
-  /// Local. A hint that this rank has read that part of a peer's arena.
-  virtual void done_reading(const std::byte* /*start*/, std::int64_t /*bytes*/) {}
-  virtual void free() = 0;
+  Network* network = nullptr;
+  int first_tag = 0;
+  // By rank: its number in the network, and one for its machine.
+  std::vector<int> addresses{};
+  std::vector<int> machines{};
 };
 
 /// The collectives of threads and of processes. A rank reads its peers' buffers in place, and
@@ -68,33 +66,36 @@ class SharedMemory {
 /// Messages go out as early as they can, to overlap the trainer's work.
 class QueuedCollectives final : public Collectives {
  public:
-  /// `peers` include this rank. `transport` is for this object alone, and `machines` has a number
-  /// for each rank's machine. Neither is needed if all are peers.
+  /// `peers` include this rank. If they are all ranks, `channel` is not needed.
   QueuedCollectives(ProcessGroup& group, DeviceContext& device, std::vector<Peer> peers,
-                    const CollectivesSpec& spec, AsyncTransport* transport = nullptr,
-                    SharedMemory* shared = nullptr, std::vector<int> machines = {})
-      : group_(group),
+                    const CollectivesSpec& spec, Channel channel = {})
+      : Collectives(std::ranges::find(peers, group.rank(), &Peer::rank)->memory),
+        group_(group),
         device_(&device),
-        transport_(transport),
-        shared_(shared),
+        channel_(std::move(channel)),
         peers_(std::move(peers)),
         self_(*std::ranges::find(peers_, group.rank(), &Peer::rank)),
         memories_(static_cast<std::size_t>(group.size())),
         sources_(memories_.size()),
         queue_(spec.max_transfers) {
-    for (const Peer& peer : peers_) memories_[static_cast<std::size_t>(peer.rank)] = peer.memory;
-    machines.resize(memories_.size());
+    for (const Peer& peer : peers_)
+      memories_[static_cast<std::size_t>(peer.rank)] = peer.memory.get();
+    channel_.machines.resize(memories_.size());
     for (const Scope scope : {Scope::shard_group, Scope::replicas}) {
-      add_route(Coordinates(group.rank(), group.size(), spec.shard_size).team(scope), machines,
+      add_route(Coordinates(group.rank(), group.size(), spec.shard_size).team(scope),
                 spec.staging_of(scope));
     }
-    synchronize_memory();
     group_.attach(*this);
   }
 
-  ~QueuedCollectives() override { group_.detach(*this); }
+  ~QueuedCollectives() override {
+    group_.detach(*this);
+    const auto is_unfinished = [](const Queued& each) { return !each.requests.empty(); };
+    if (std::ranges::any_of(queue_, is_unfinished)) leak(arena_);  // The network may still use it.
+  }
 
-  std::byte* memory() override { return self_.memory; }
+  /// If set, it hears of each part of a peer's arena that this rank has read.
+  std::function<void(const std::byte* start, std::int64_t bytes)> after_reading;
 
   Work start(const ReduceScatter& transfer, Stream producer) override {
     next_in_queue().transfer = transfer;
@@ -142,20 +143,18 @@ class QueuedCollectives final : public Collectives {
 
   void await_release(Work work, Stream writer) override {
     wait_until([&] { return slowest(&TransferCounters::issued) >= work.number; });
-    synchronize_memory();
     // A later transfer may have taken the event over, but that one ends later on the same stream.
     for (const Peer& peer : peers_) wait_on_device(writer, peer.done, work.number);
   }
 
   void drain() override {
-    wait_until([&] { return self_.counters->issued == self_.counters->started; });
+    wait_until([&] { return !arena_ || self_.counters->issued == self_.counters->started; });
   }
 
   void synchronize() override {
     drain();
     device_->mark_end();
     group_.wait_until([&] { return device_->is_idle(); }, poll_interval);
-    synchronize_memory();
   }
 
   void finish_relays() override {
@@ -163,6 +162,7 @@ class QueuedCollectives final : public Collectives {
   }
 
   void progress() override {
+    if (!arena_) return;
     for (std::uint64_t next = self_.counters->issued + 1; next <= self_.counters->started; ++next) {
       Queued& queued = queue_[next % queue_.size()];
       const auto go_on = [&](const auto& transfer) { return advance(transfer, queued); };
@@ -170,11 +170,18 @@ class QueuedCollectives final : public Collectives {
       if (!self_.done.empty()) device_->record(self_.done[next % queue_.size()], Stream::transfer);
       publish(&TransferCounters::issued, next);
     }
+    if (!closed()) return;
+    peers_.clear();
+    arena_.reset();
   }
 
   /// From here on transfers compute nothing. They only run to their end, so that all messages
-  /// match.
-  void close() override { device_ = nullptr; }
+  /// match, and then the memory goes.
+  void close() override {
+    device_ = nullptr;
+    if (channel_.network == nullptr) return group_.detach(*this);
+    if (!group_.failed()) progress();
+  }
   [[nodiscard]] bool closed() const { return device_ == nullptr; }
 
   [[nodiscard]] Range members_in(int source, Scope scope) const override {
@@ -185,14 +192,14 @@ class QueuedCollectives final : public Collectives {
  private:
   using Counter = std::atomic<std::uint64_t> TransferCounters::*;
 
-  /// Which messages are under way. It is also their tag. Only a reduce-scatter has two.
-  enum class Phase : std::uint8_t { none, slices, partial_sums, whole };
+  /// Which messages are under way. It also gives their tag. Only a reduce-scatter has two.
+  enum class Phase : std::uint8_t { slices, partial_sums, whole, none };
 
   struct Queued {
     std::variant<ReduceScatter, AllGather, AllToAll> transfer;
     /// The transfer is only the same on all ranks if this many calls are.
     std::uint64_t call = 0;
-    std::vector<AsyncTransport::Request> requests;
+    std::vector<Network::Request> requests;
   };
 
   /// How the transfers of one scope travel.
@@ -203,16 +210,16 @@ class QueuedCollectives final : public Collectives {
     std::optional<TwoLevelReduceScatter> two_level{};
   };
 
-  void add_route(const Team& team, const std::vector<int>& machines, const Staging& staging) {
+  void add_route(const Team& team, const Staging& staging) {
     std::vector<int> theirs;
     std::vector<const std::byte*> memories;
     for (int member = 0; member < team.size; ++member) {
-      theirs.push_back(machines[static_cast<std::size_t>(team.rank_of(member))]);
+      theirs.push_back(channel_.machines[static_cast<std::size_t>(team.rank_of(member))]);
       memories.push_back(memory_of(team.rank_of(member)));
     }
     Route& route = routes_.emplace_back(Route{team, {theirs, team.member}});
     if (!route.gather.targets.empty())
-      route.two_level.emplace(team.member, team.size, staging, self_.memory, std::move(memories));
+      route.two_level.emplace(team.member, team.size, staging, memory(), std::move(memories));
   }
 
   Route& route_of(Scope scope) { return routes_[static_cast<std::size_t>(scope)]; }
@@ -224,7 +231,7 @@ class QueuedCollectives final : public Collectives {
 
   /// The address in a peer's arena that matches `mine` in this rank's.
   [[nodiscard]] const std::byte* on(int rank, const std::byte* mine) const {
-    return memory_of(rank) + (mine - self_.memory);
+    return memory_of(rank) + (mine - memory());
   }
 
   [[nodiscard]] std::uint64_t slowest(Counter counter) const {
@@ -233,21 +240,16 @@ class QueuedCollectives final : public Collectives {
     return least;
   }
 
-  void synchronize_memory() {
-    if (shared_ != nullptr) shared_->synchronize();
-  }
-
   void publish(Counter counter, std::uint64_t value) {
-    synchronize_memory();
     self_.counters->*counter = value;
     // Among threads, only the last rank to get here ends a wait.
-    if (transport_ != nullptr || slowest(counter) == value) group_.wake();
+    if (channel_.network != nullptr || slowest(counter) == value) group_.transport().wake();
   }
 
   /// Messages move only while they are polled, so they get a turn even if there is no wait.
   template <class Ready>
   void wait_until(const Ready& ready) {
-    if (transport_ != nullptr) progress();
+    if (channel_.network != nullptr) progress();
     group_.wait_until(ready);
   }
 
@@ -272,10 +274,11 @@ class QueuedCollectives final : public Collectives {
   }
 
   void post(const Message& message, Phase phase, Queued& queued) {
-    Range{0, message.bytes}.in_chunks(AsyncTransport::max_message_bytes, [&](Range part) {
-      queued.requests.push_back(transport_->start(
-          {message.direction, message.data + part.begin, part.size(), message.peer},
-          static_cast<int>(phase)));
+    Range{0, message.bytes}.in_chunks(Network::max_message_bytes, [&](Range part) {
+      queued.requests.push_back(
+          channel_.network->start({message.direction, message.data + part.begin, part.size(),
+                                   channel_.addresses[static_cast<std::size_t>(message.peer)]},
+                                  channel_.first_tag + static_cast<int>(phase)));
     });
   }
 
@@ -283,15 +286,14 @@ class QueuedCollectives final : public Collectives {
     for (const auto& [direction, data, bytes, member] : messages)
       post({direction, data, bytes, team.rank_of(member)}, phase, queued);
     phase_ = phase;
-    group_.wake();
+    group_.transport().wake();
   }
 
   /// Whether all that the oldest transfer needs next is there. Stream::transfer can then read it.
   bool inputs_ready(Queued& queued) {
     const std::uint64_t number = self_.counters->issued + 1;
-    if (transport_ != nullptr && !transport_->finished(queued.requests)) return false;
+    if (!queued.requests.empty() && !channel_.network->finished(queued.requests)) return false;
     if (slowest(&TransferCounters::started) < number || group_.agreed() < queued.call) return false;
-    synchronize_memory();
     for (const Peer& peer : peers_) wait_on_device(Stream::transfer, peer.ready, number);
     return true;
   }
@@ -312,7 +314,7 @@ class QueuedCollectives final : public Collectives {
       const std::byte* source =
           on(team.rank_of(holder), in_place || holder != member ? part : transfer.shard);
       device_->copy(part, source, bytes, Stream::transfer);
-      if (shared_ != nullptr && turn > 0) shared_->done_reading(source, bytes);
+      if (after_reading && turn > 0) after_reading(source, bytes);
     }
     return true;
   }
@@ -320,7 +322,7 @@ class QueuedCollectives final : public Collectives {
   /// Tells the peers once this rank has its shards from other machines. True once all have theirs.
   bool have_all_received(const Team& team, Queued& queued) {
     const std::uint64_t number = self_.counters->issued + 1;
-    if (!transport_->finished(queued.requests)) return false;
+    if (!channel_.network->finished(queued.requests)) return false;
     if (self_.counters->received < number) publish(&TransferCounters::received, number);
     return std::ranges::all_of(peers_, [&](const Peer& peer) {
       return !team.has(peer.rank) || peer.counters->received >= number;
@@ -372,8 +374,7 @@ class QueuedCollectives final : public Collectives {
 
   ProcessGroup& group_;
   DeviceContext* device_;
-  AsyncTransport* transport_;
-  SharedMemory* shared_;
+  Channel channel_;
   std::vector<Peer> peers_;
   const Peer& self_;
   // By rank.

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "shardopt/detail/base/range.hpp"
-#include "shardopt/detail/comm/async_transport.hpp"
 #include "shardopt/detail/comm/collectives.hpp"
+#include "shardopt/detail/comm/network.hpp"
 #include "shardopt/detail/device/device_context.hpp"
 #include "shardopt/detail/ops/jobs.hpp"
 

@@ -98,8 +98,8 @@ enum class Launch : std::uint8_t {
 class AccelerateFile {
  public:
   /// Adds to `target` what the file says, and what the DeepSpeed file that it points to says.
-  AccelerateFile(const Document& document, ConfigKeys& target, std::vector<std::string>& notes)
-      : file_(document.file()), target_(target), notes_(notes) {
+  AccelerateFile(const Document& document, ConfigKeys& target, Config& config)
+      : file_(document.file()), target_(target), config_(config) {
     for (const Entry& entry : document.entries()) own_.add(with_fsdp_prefix(entry));
     // -1 leaves the number to the command line.
     for (const Entry& entry : own_.all("num_processes")) {
@@ -127,7 +127,7 @@ class AccelerateFile {
     if (kind.value != Kind::deepspeed) inert.emplace_back("deepspeed_config");
     if (kind.value != Kind::fsdp) inert.emplace_back("fsdp_config");
     inert.insert(inert.end(), inert_accelerate_keys.begin(), inert_accelerate_keys.end());
-    own_.report_rest(inert, notes_, "accelerate", [](std::string_view key) {
+    own_.report_rest(inert, config_, "accelerate", [](std::string_view key) {
       return !is_within(key, "deepspeed_config") && !is_within(key, "fsdp_config");
     });
   }
@@ -182,7 +182,7 @@ class AccelerateFile {
   }
 
   void note_no_effect(const std::optional<Entry>& entry, std::string_view reason) {
-    if (entry) notes_.push_back(formatted("{} has no effect {}", entry->source, reason));
+    if (entry) config_.notes.push_back(formatted("{} has no effect {}", entry->source, reason));
   }
 
   void pass_on(std::string_view key, std::string_view as) {
@@ -203,7 +203,8 @@ class AccelerateFile {
       note_no_effect(retired, "beside " + chosen->source);
     } else if (retired && as_flag(*retired)) {
       target_.add({std::string(precision_key), "fp16", retired->source});
-      notes_.push_back(retired->source + " is a retired form, and was read as mixed_precision");
+      config_.notes.push_back(retired->source +
+                              " is a retired form, and was read as mixed_precision");
     }
   }
 
@@ -219,7 +220,7 @@ class AccelerateFile {
     if (!has_file) return;
     for (const Entry& entry : target_.entries()) {
       if (entry.key == ranks_key) continue;
-      notes_.push_back(
+      config_.notes.push_back(
           entry.source +
           " was read, though accelerate would refuse it beside a deepspeed_config_file");
     }
@@ -237,7 +238,7 @@ class AccelerateFile {
     }
     if (std::error_code error;
         is_there(pointer.text) && !std::filesystem::equivalent(path, pointer.text, error)) {
-      notes_.push_back(
+      config_.notes.push_back(
           formatted("{} was taken as {}, but accelerate would read the file of that name in the "
                     "working folder",
                     pointer.source, path.string()));
@@ -267,8 +268,8 @@ class AccelerateFile {
       set_nearest_stage(stage, "FSDP", reshard->source);
       read_hybrid(*reshard);
       if (version == 1 && stage != 3) {
-        notes_.push_back(reshard->source +
-                         " was read, though accelerate 1.13 overlooks it and shards fully");
+        config_.notes.push_back(reshard->source +
+                                " was read, though accelerate 1.13 overlooks it and shards fully");
       }
     } else {
       if (reshard && !as_flag(*reshard)) note_no_effect(reshard, "without fsdp_version: 2");
@@ -313,7 +314,7 @@ class AccelerateFile {
 
   void set_nearest_stage(int stage, std::string_view kind, const std::string& source) {
     target_.add({std::string(stage_key), std::to_string(stage), source});
-    notes_.push_back(
+    config_.notes.push_back(
         formatted("{} asks for {}. The nearest ZeRO stage is {}", source, kind, stage));
   }
 
@@ -321,7 +322,7 @@ class AccelerateFile {
   Launch launch_ = Launch::pytorch;
   ConfigKeys own_;
   ConfigKeys& target_;
-  std::vector<std::string>& notes_;
+  Config& config_;
 };
 
 }  // namespace shardopt::detail::config

@@ -70,6 +70,14 @@ inline Schedule make_schedule(const Config& config, double lr) {
 
 }  // namespace detail::config
 
+SHARDOPT_FUNC Config parse_config(const std::string& text, const std::string& name,
+                                  const ConfigValues& overrides, const ConfigValues& fallbacks) {
+  using namespace detail::config;
+  if (std::ssize(text) > max_file_bytes)
+    detail::fail<FileError>("{} has more than {} bytes", name, max_file_bytes);
+  return Resolver(parse_document(name, text), overrides, fallbacks).result();
+}
+
 SHARDOPT_FUNC Config read_config(const std::filesystem::path& path, const ConfigValues& overrides,
                                  const ConfigValues& fallbacks) {
   return detail::config::Resolver(detail::config::read_document(path), overrides, fallbacks)

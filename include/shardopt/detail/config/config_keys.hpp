@@ -18,20 +18,9 @@
 
 namespace shardopt::detail::config {
 
-inline constexpr std::string_view unknown_key_note = " is not known, and has no effect";
-inline constexpr std::string_view unused_size_note = ", so it gives no shard_size";
-inline constexpr std::string_view unknown_machine_note =
-    " shards within a machine, but the file lacks num_processes or num_machines. It will shard "
-    "over all ranks, unless you give shard_size";
-
-/// The notes which mean that the job may not be the one that the file's writer wanted.
-inline std::vector<std::string> warnings_among(std::vector<std::string> notes) {
-  std::erase_if(notes, [](std::string_view note) {
-    return std::ranges::none_of(
-        std::array{unknown_key_note, unused_size_note, unknown_machine_note},
-        [&](std::string_view words) { return note.find(words) != std::string_view::npos; });
-  });
-  return notes;
+inline void warn(Config& config, const std::string& note) {
+  config.notes.push_back(note);
+  config.warnings.push_back(note);
 }
 
 /// Levenshtein's.
@@ -126,8 +115,8 @@ class ConfigKeys {
 
   /// Notes on all that was not asked for. `inert` are keys and sections that `tool` knows, and
   /// `is_checked` tells where it refuses any other.
-  void report_rest(std::span<const std::string_view> inert, std::vector<std::string>& notes,
-                   std::string_view tool, bool (*is_checked)(std::string_view key)) const {
+  void report_rest(std::span<const std::string_view> inert, Config& config, std::string_view tool,
+                   bool (*is_checked)(std::string_view key)) const {
     std::vector<std::string_view> known(asked_.begin(), asked_.end());
     known.insert(known.end(), inert.begin(), inert.end());
     std::set<std::string_view> idle;
@@ -141,15 +130,15 @@ class ConfigKeys {
       } else {
         require_no_section(entry);
         const std::string hint = suggestion(entry.key, known);
-        notes.push_back(
-            formatted("{}{}{}{}", entry.source, unknown_key_note, hint,
-                      is_checked(entry.key) ? formatted(" ({} would refuse it)", tool) : ""));
+        warn(config,
+             formatted("{} is not known, and has no effect{}{}", entry.source, hint,
+                       is_checked(entry.key) ? formatted(" ({} would refuse it)", tool) : ""));
       }
     }
     std::string list;
     for (const std::string_view key : idle)
       list += formatted("{}{}", list.empty() ? "" : ", ", key);
-    if (!list.empty()) notes.push_back("these keys have no effect here: " + list);
+    if (!list.empty()) config.notes.push_back("these keys have no effect here: " + list);
   }
 
  private:

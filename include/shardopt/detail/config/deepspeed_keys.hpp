@@ -189,6 +189,10 @@ inline void rename_retired_keys(ConfigKeys& keys, std::vector<std::string>& note
 inline void refuse_unsupported(ConfigKeys& keys) {
   constexpr std::string_view no_autocast =
       "but shardopt has no autocast. Enable fp16 or bf16 instead";
+  constexpr std::string_view unquantized =
+      "but shardopt sends weights and gradients unquantized. Remove the key";
+  constexpr std::string_view models_own =
+      "but shardopt changes neither the model nor its data. Remove the section";
   for (const auto& [key, reason] :
        {std::pair<std::string_view, std::string_view>("amp.enabled", no_autocast),
         {"torch_autocast.enabled", no_autocast},
@@ -197,10 +201,21 @@ inline void refuse_unsupported(ConfigKeys& keys) {
          "train_batch_size"},
         {"optimizer.params.maximize",
          "but shardopt minimizes. Remove the key, and negate the loss"},
-        {"optimizer.params.amsgrad", "but shardopt has no AMSGrad. Remove the key"}}) {
+        {"optimizer.params.amsgrad", "but shardopt has no AMSGrad. Remove the key"},
+        {"zero_optimization.zero_quantized_weights", unquantized},
+        {"zero_optimization.zero_quantized_nontrainable_weights", unquantized},
+        {"zero_optimization.zero_quantized_gradients", unquantized},
+        {"progressive_layer_drop.enabled", models_own},
+        {"curriculum_learning.enabled", models_own},
+        {"data_efficiency.enabled", models_own},
+        {"weight_quantization.enabled", models_own}}) {
     for (const Entry& entry : keys.all(key)) {
       if (!is_auto(entry) && as_flag(entry)) refuse(entry, reason);
     }
+  }
+  for (const Entry& entry : keys.all("zero_optimization.offload_optimizer.ratio")) {
+    if (!is_auto(entry) && as_number(entry) != 1)
+      refuse(entry, "but shardopt offloads all of the state or none. Remove the key");
   }
   require_no_parallelism(keys, "tensor_parallel.autotp_size", "tensor");
   require_no_parallelism(keys, "tensor_parallel.tp.tp_size", "tensor");

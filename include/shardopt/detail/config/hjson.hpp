@@ -82,11 +82,14 @@ class HjsonParser {
   void append_escaped(std::string& text) {
     constexpr std::string_view written = "\"'\\/bfnrt";
     constexpr std::string_view meant = "\"'\\/\b\f\n\r\t";
-    std::uint32_t code = 0;
-    if (rest_.starts_with('u') && rest_.size() > 4 &&
-        std::from_chars(rest_.data() + 1, rest_.data() + 5, code, 16).ptr == rest_.data() + 5) {
+    std::string utf16 = "\xFE\xFF";
+    for (std::uint16_t code = 0;
+         rest_.starts_with('u') && rest_.size() > 4 &&
+         std::from_chars(rest_.data() + 1, rest_.data() + 5, code, 16).ptr == rest_.data() + 5;) {
+      utf16 += {static_cast<char>(code >> 8U), static_cast<char>(code)};
       take(5);
-      return append_utf8(text, code);
+      if (!rest_.starts_with("\\u")) return void(text += as_utf8(utf16));
+      take(1);
     }
     const std::size_t known = rest_.empty() ? std::string_view::npos : written.find(rest_.front());
     text += known == std::string_view::npos ? '\\' : meant[known];

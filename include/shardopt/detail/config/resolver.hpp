@@ -24,7 +24,7 @@ class Resolver {
   Resolver(const Document& document, const ConfigValues& overrides, const ConfigValues& fallbacks)
       : caller_{overrides, fallbacks, config_.notes} {
     if (is_accelerate(document)) {
-      launch_ = AccelerateFile(document, keys_, config_.notes).launch();
+      launch_ = AccelerateFile(document, keys_, config_).launch();
     } else {
       if (!is_deepspeed(document)) {
         fail<FileError>(
@@ -45,7 +45,7 @@ class Resolver {
     resolve_loss_scale();
     refuse_unsupported(keys_);
     resolve_batch();
-    keys_.report_rest(inert_deepspeed_keys, config_.notes, "DeepSpeed", is_checked_by_deepspeed);
+    keys_.report_rest(inert_deepspeed_keys, config_, "DeepSpeed", is_checked_by_deepspeed);
   }
 
   Config result() && { return std::move(config_); }
@@ -96,7 +96,9 @@ class Resolver {
     Setting<int> size = keys_.get(shard_size_key, as_whole<int, 0>);
     if (size.value == 0) {
       if (!caller_.overrides.shard_size) {
-        config_.notes.push_back(size.source + std::string(unknown_machine_note));
+        warn(config_, size.source +
+                          " shards within a machine, but the file lacks num_processes or "
+                          "num_machines. It will shard over all ranks, unless you give shard_size");
       }
       size = {};
     }
@@ -113,8 +115,8 @@ class Resolver {
       least_stage = 3;
     }
     if (size.value && config_.stage.value.value_or(3) < least_stage) {
-      config_.notes.push_back(formatted("{} has no effect below stage {}{}", size.source,
-                                        least_stage, unused_size_note));
+      warn(config_, formatted("{} has no effect below stage {}, so it gives no shard_size",
+                              size.source, least_stage));
       size = {};
     }
     config_.shard_size = caller_.apply(size, &ConfigValues::shard_size, true);

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <functional>
 #include <memory>
 #include <string_view>
 
@@ -36,6 +38,9 @@ struct Rows {
 // Shared, because another rank may still use them after their owner has gone.
 using Allocation = std::shared_ptr<std::byte>;
 using Event = std::shared_ptr<void>;
+/// Copies from any space to the host, and waits for that.
+using DeviceReader =
+    std::function<void(std::byte* target, const std::byte* source, std::int64_t bytes)>;
 
 /// Memory and ordering on one device, for one optimizer. Whatever takes a Stream may run later.
 class DeviceContext {
@@ -75,6 +80,13 @@ class DeviceContext {
   /// `synchronize` in two halves, for a wait with a timeout: ask `is_idle` until it is true.
   virtual void mark_end() { synchronize(); }
   virtual bool is_idle() { return true; }
+  /// One that first waits for the event, and for nothing else. Any one thread may use it, even when
+  /// this object has gone.
+  virtual DeviceReader make_reader(const Event& /*event*/) {
+    return [](std::byte* target, const std::byte* source, std::int64_t bytes) {
+      std::memcpy(target, source, static_cast<std::size_t>(bytes));
+    };
+  }
   /// Lays the rows end to end.
   virtual void pack(std::byte* target, const Rows& rows, Stream stream) {
     for (std::int64_t row = 0; row < rows.count; ++row)

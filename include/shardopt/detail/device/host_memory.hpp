@@ -1,13 +1,12 @@
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <new>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
+#include "shardopt/detail/base/fork.hpp"
 #include "shardopt/detail/base/require.hpp"
 #include "shardopt/detail/device/device_context.hpp"
 #include "shardopt/memory_plan.hpp"
@@ -22,10 +21,16 @@ inline Allocation allocate_untouched(std::int64_t bytes) {
   const auto size = static_cast<std::size_t>(bytes);
   auto* data = static_cast<std::byte*>(::operator new(size, aligned_to, std::nothrow));
   if (data == nullptr) fail<MemoryError>("cannot allocate {} of memory", format_bytes(bytes));
-  Allocation owner(data, [=](std::byte* memory) { ::operator delete(memory, aligned_to); });
-#ifdef __linux__
-  if (huge) madvise(data, size, MADV_HUGEPAGE);  // A hint: failure only costs speed.
-#endif
+  const auto advise = [data, pages = size / huge_page * huge_page](int advice) {
+    if (pages > 0) madvise(data, pages, advice);
+  };
+  Allocation owner(data, [=, fork_guard = ForkGuard()](std::byte* memory) {
+    if (fork_guard.is_forked()) return;
+    advise(MADV_DOFORK);
+    ::operator delete(memory, aligned_to);
+  });
+  advise(MADV_DONTFORK);  // Or a data loader's worker would keep each page that a step then writes.
+  advise(MADV_HUGEPAGE);  // A hint: failure only costs speed.
   return owner;
 }
 

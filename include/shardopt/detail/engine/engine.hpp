@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <type_traits>
 #include <vector>
@@ -124,6 +126,8 @@ class SHARDOPT_STD_LAYOUT Engine {
   void read_shard(ParamId param, std::string_view name, std::span<float> values) const;
   void write_shard(ParamId param, std::string_view name, std::span<const float> values);
   void publish(std::span<const ParamId> written);
+  void lend(std::map<std::string, std::span<const std::byte>> arrays, std::shared_ptr<void> owner);
+  [[nodiscard]] std::string read_lent(int rank, std::string_view name) const;
 
   [[nodiscard]] ProcessGroup& group() const;
   [[nodiscard]] const Model& model() const;
@@ -146,6 +150,7 @@ class SHARDOPT_STD_LAYOUT Engine {
 
   // The phases of a step.
   void finish_reductions(std::string_view function);
+  void check_replicas();
   void prepare_update(const StepOptions& given, std::span<const double> rates,
                       const StepDecision& decision);
   void clear_gradients();

@@ -3,6 +3,7 @@
 // The Engine's set-up, its leases and its step.
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -18,6 +19,7 @@
 #include "shardopt/detail/engine/grad_tracker.hpp"
 #include "shardopt/detail/engine/lease_tracker.hpp"
 #include "shardopt/detail/engine/param_settings.hpp"
+#include "shardopt/detail/engine/replica_check.hpp"
 #include "shardopt/detail/engine/state_dict.hpp"
 #include "shardopt/detail/engine/step_counter.hpp"
 #include "shardopt/detail/engine/step_sync.hpp"
@@ -108,6 +110,10 @@ SHARDOPT_FUNC Engine::Engine(const Policies& policies, const StageParts& stage, 
 }
 
 SHARDOPT_FUNC Engine::~Engine() {
+  if (context_->fork_guard.is_forked()) {
+    leak(std::move(context_), std::move(state_dict_), std::move(timer_));
+    return;
+  }
   if (context_->close()) return;
   // The device may yet go on, and an offloaded update uses these.
   leak(std::move(context_), std::move(state_), std::move(tiles_), std::move(sums_),
@@ -148,12 +154,11 @@ SHARDOPT_FUNC OpenLease Engine::open(UnitId unit, OpenLease lease) {
     });
   });
   leases_->opened(lease);
-  ++group().open_leases;
+  grad_tracker_->note_lease(lease);
   return lease;
 }
 
 SHARDOPT_FUNC const std::byte* Engine::weight(const OpenLease& lease, ParamId param) const {
-  if (group().has_ended()) group().throw_if_failed();
   const std::int64_t start = leases_->offset(lease, param);
   const OpenLease::Buffers& buffers = lease[type(param)];
   const std::byte* whole =
@@ -162,7 +167,6 @@ SHARDOPT_FUNC const std::byte* Engine::weight(const OpenLease& lease, ParamId pa
 }
 
 SHARDOPT_FUNC std::byte* Engine::gradient(const OpenLease& lease, ParamId param, bool overwrite) {
-  if (group().has_ended()) group().throw_if_failed();
   if (model().options(param).frozen)
     fail("grad: '{}' is frozen, and has no gradient", model().name(param));
   std::byte* data = lease[type(param)].gradients + leases_->offset(lease, param);
@@ -172,7 +176,6 @@ SHARDOPT_FUNC std::byte* Engine::gradient(const OpenLease& lease, ParamId param,
 
 SHARDOPT_FUNC void Engine::close(const OpenLease& lease, bool abandoned) noexcept {
   leases_->closed(lease);
-  --group().open_leases;
   try {
     if (group().failed()) return;
     const Call user_call = group().last_call();
@@ -217,19 +220,22 @@ SHARDOPT_FUNC void Engine::log(std::string_view function, const OpenLease& lease
 SHARDOPT_FUNC StepResult Engine::step(const StepOptions& given) {
   const DefaultFloatMode ieee;
   const std::span<const double> rates = counter_->rates(given);
-  const double scale = loss_scale();
+  const double scale = counter_->loss_scale();
   finish_reductions(phase_ == GradPhase::reduced ? "step, once reduced" : "step");
+  check_replicas();
   const ShardNorm norm = sums_->norm(parts_->is_counted());
   // All ranks reach the same decision here, or all throw. No weight has changed yet.
   StepDecision decision;
-  timer_->time_on_host(&StepTimings::other_ranks,
-                       [&] { decision = sync_->decide(norm, given, rates, scale); });
+  timer_->time_on_host(&StepTimings::other_ranks, [&] {
+    decision = sync_->decide(norm, given, rates, scale, counter_->is_scale_unread());
+  });
   const bool applied = decision.skip_reason == SkipReason::none;
   timer_->time(&StepTimings::update, Stream::update, [&] {
     prepare_update(given, rates, decision);
     clear_gradients();
     if (applied || given.tensor_norms) update_weights(given.tensor_norms);
   });
+  state_dict_->lent().note_step();
   timer_->end_step();
   if (!applied) counter_->skip(decision, *sync_);
   return {applied,      decision.grad_norm,   rates.front(),      scale,
@@ -257,6 +263,13 @@ SHARDOPT_FUNC void Engine::finish_reductions(std::string_view function) {
   });
 }
 
+/// It reads them all, so it runs only in steps 1, 2, 4 and so on, and then in every 1024th.
+SHARDOPT_FUNC void Engine::check_replicas() {
+  const auto step = static_cast<std::uint64_t>(state_dict_->lent().steps()) + 1;
+  if (!parts_->has_replicas() || (!std::has_single_bit(step) && step % 1024 != 0)) return;
+  group().guarding_heap([&] { require_equal_replicas(*state_dict_, context_->call("step")); });
+}
+
 /// All that still needs the gradient sums as they are. The update of a skipped step, which only
 /// takes norms, changes nothing.
 SHARDOPT_FUNC void Engine::prepare_update(const StepOptions& given, std::span<const double> rates,
@@ -271,7 +284,8 @@ SHARDOPT_FUNC void Engine::prepare_update(const StepOptions& given, std::span<co
   group().failing_together([&] {
     if (applied) {
       counter_->advance(decision, *sync_);
-      updater_->begin_step({decision.gradient_scale, counter_->ema_rate(), given.tensor_norms});
+      updater_->begin_step(
+          {decision.gradient_scale, ema_->rate(counter_->counts().averaged), given.tensor_norms});
       matrices_->run(context_->call("step"),
                      [&](std::size_t param) { return sync_->touched(param); });
     } else if (given.tensor_norms) {
@@ -329,7 +343,7 @@ SHARDOPT_FUNC const MemoryPlan& Engine::memory() const { return context_->planne
 SHARDOPT_FUNC DType Engine::type(ParamId param) const {
   return context_->layout.segment_of(model().index_of(param)).type;
 }
-SHARDOPT_FUNC double Engine::loss_scale() const { return counter_->loss_scale(); }
+SHARDOPT_FUNC double Engine::loss_scale() const { return counter_->show_loss_scale(); }
 SHARDOPT_FUNC std::int64_t Engine::step_count() const { return counter_->counts().applied; }
 SHARDOPT_FUNC std::int64_t Engine::gradient_round() const { return grad_tracker_->round(); }
 

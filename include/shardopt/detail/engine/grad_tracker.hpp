@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "shardopt/detail/engine/open_lease.hpp"
@@ -18,7 +19,17 @@ class GradTracker {
   explicit GradTracker(const RankContext& context)
       : context_(context),
         asked_(context_.layout.params.size()),
-        touched_(static_cast<std::size_t>(divide_up(std::ssize(asked_), 8))) {}
+        touched_(static_cast<std::size_t>(divide_up(std::ssize(asked_), 8))),
+        backward_leases_(context_.layout.units.size()) {}
+
+  void note_lease(const OpenLease& lease) {
+    if (std::exchange(is_in_backward_, lease.backward) != lease.backward && lease.backward)
+      ++turns_;
+    if (lease.backward) most_leases_ = std::max(most_leases_, ++backward_leases_[lease.unit]);
+  }
+  /// The most backward passes that the step's leases can stand for. A pass shows as a turn from
+  /// forward to backward leases, or as another lease on the same unit.
+  [[nodiscard]] std::int64_t most_passes() const { return std::max(turns_, most_leases_); }
 
   /// Zero-fills at the first request of a lease, unless the caller will overwrite it.
   void request(const OpenLease& lease, std::size_t param, bool overwrite) {
@@ -57,6 +68,9 @@ class GradTracker {
 
   void clear() {
     std::fill(touched_.begin(), touched_.end(), std::byte{0});
+    std::ranges::fill(backward_leases_, 0);
+    turns_ = most_leases_ = 0;
+    is_in_backward_ = false;
     abandoned_.reset();
     ++round_;
   }
@@ -73,6 +87,11 @@ class GradTracker {
   const RankContext& context_;
   std::vector<bool> asked_;
   std::vector<std::byte> touched_;
+  /// By unit.
+  std::vector<std::int64_t> backward_leases_;
+  std::int64_t most_leases_ = 0;
+  std::int64_t turns_ = 0;
+  bool is_in_backward_ = false;
   std::optional<std::size_t> abandoned_;
   std::int64_t round_ = 0;
 };

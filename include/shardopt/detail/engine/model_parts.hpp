@@ -57,6 +57,9 @@ class ModelParts {
   /// By parameter: false for a replicated one that an earlier part has too.
   [[nodiscard]] const std::vector<bool>& is_counted() const { return is_counted_; }
 
+  /// Whether any part has a replicated parameter.
+  [[nodiscard]] bool has_replicas() const { return has_replicas_; }
+
   /// Each part's value. `all` has room for them.
   template <class T>
   void all_gather(const Call& call, const T& mine, std::vector<T>& all) const {
@@ -159,6 +162,7 @@ class ModelParts {
     std::string fault;
     for (int part = 0; part < count(); ++part) {
       const std::vector<std::string> theirs = names_of(part, call, mine);
+      has_replicas_ = has_replicas_ || !theirs.empty();
       for (std::size_t i = 0; i + 1 < theirs.size(); i += 2) {
         const std::string& name = theirs[i];
         const std::string& kind = theirs[i + 1];
@@ -179,6 +183,7 @@ class ModelParts {
   ProcessGroup* column_ = nullptr;
   std::int64_t number_ = 0;
   std::vector<bool> is_counted_;
+  bool has_replicas_ = false;
   mutable std::vector<char> has_failed_;
 };
 

@@ -132,6 +132,21 @@ SHARDOPT_FUNC void Engine::publish(std::span<const ParamId> written) {
   for (const ParamId param : written) state_dict_->mark_set(param.index());
 }
 
+SHARDOPT_FUNC void Engine::lend(std::map<std::string, std::span<const std::byte>> arrays,
+                                std::shared_ptr<void> owner) {
+  state_dict_->lent().lend({std::move(arrays), std::move(owner)});
+}
+
+SHARDOPT_FUNC std::string Engine::read_lent(int rank, std::string_view name) const {
+  const LentArrays& lent = state_dict_->lent();
+  if (rank < 0 || rank >= group().size() || (rank != group().rank() && !lent.is_served()))
+    fail("read_lent: rank {} cannot be reached", rank);
+  const LentArrays::Key key = LentArrays::key_of(name);
+  std::string bytes(static_cast<std::size_t>(lent.read(rank, key, {}, nullptr)), '\0');
+  lent.read(rank, key, {0, std::ssize(bytes)}, reinterpret_cast<std::byte*>(bytes.data()));
+  return bytes;
+}
+
 /// Makes this rank's weight follow the master.
 SHARDOPT_FUNC void Engine::round_master(const Call& call, ParamId param) {
   const StateDict& state = *state_dict_;

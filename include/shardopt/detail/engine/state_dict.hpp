@@ -5,12 +5,14 @@
 #include <cstdint>
 #include <future>
 #include <memory>
+#include <random>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "shardopt/detail/base/require.hpp"
+#include "shardopt/detail/comm/lost_save.hpp"
 #include "shardopt/detail/device/host_copier.hpp"
 #include "shardopt/detail/engine/buffers.hpp"
 #include "shardopt/detail/engine/gather_tensor.hpp"
@@ -21,6 +23,7 @@
 #include "shardopt/detail/engine/weight_check.hpp"
 #include "shardopt/detail/state/ema_params.hpp"
 #include "shardopt/detail/state/frozen_masters.hpp"
+#include "shardopt/detail/state/lent_arrays.hpp"
 #include "shardopt/detail/state/optimizer_state.hpp"
 #include "shardopt/detail/state/stage_parts.hpp"
 
@@ -34,12 +37,14 @@ class SaveHistory;
 /// whatever the stage, the offload and the rule. Tensors may be touched only after `begin`.
 class StateDict {
  public:
+  /// Collective.
   StateDict(const RankContext& the_context, const ModelParts& the_parts,
             const OptimizerState& the_slots, const FrozenMasters& frozen, StepCounts& the_counts,
             Params& params, EmaParams& ema, const LeaseTracker& leases, const GradTracker& grads)
       : context(the_context),
         parts(the_parts),
         counts(the_counts),
+        job(context.group().all_values(context.call("Optimizer"), new_job()).front()),
         slots_(the_slots),
         frozen_(frozen),
         params_(params),
@@ -47,25 +52,30 @@ class StateDict {
         leases_(leases),
         grads_(grads),
         is_set_(context.layout.params.size()),
-        unset_(context.layout.units.size()) {
+        unset_(context.layout.units.size()),
+        lent_(context, own_arrays()) {
     for (std::size_t param = 0; param < is_set_.size(); ++param) {
       is_set_[param] = context.layout.params[param].range.empty();
       if (!is_set_[param]) ++unset_[context.layout.segment_of(param).unit];
     }
   }
 
-  /// A failed save that nobody asked about must not pass unseen.
-  ~StateDict() {
+  ~StateDict() { finish_own_save(); }
+
+  /// Local. A failed save that nobody asked about must not pass unseen.
+  void finish_own_save() {
     try {
       if (background_save.valid()) background_save.get();
     } catch (...) {
-      context.group().fail_with_lost_save();
+      fail_with_lost_save(context.group());
     }
   }
 
   const RankContext& context;
   const ModelParts& parts;
   StepCounts& counts;
+  /// The same on all ranks. It tells this optimizer's checkpoints from another's.
+  std::uint64_t job;
   std::weak_ptr<ModuleBuffers> buffers;
   /// It must touch neither the group nor the device.
   std::future<void> background_save;
@@ -102,12 +112,18 @@ class StateDict {
 
   [[nodiscard]] WeightCheck weight_check() const { return WeightCheck(context); }
 
-  /// Collective. Returns once all ranks have made this call, and have no lease or work under way.
-  [[nodiscard]] Call begin(std::string_view function, std::string_view subject,
-                           std::size_t key) const {
+  /// Local. A call that needs all leases ended.
+  [[nodiscard]] Call call(std::string_view function, std::string_view subject,
+                          std::size_t key) const {
     context.group().throw_if_failed();
     leases_.require_none_open(function);
-    const Call call = context.call(function, subject, key);
+    return context.call(function, subject, key);
+  }
+
+  /// Collective. Returns once all ranks have made such a call, and have no work under way.
+  [[nodiscard]] Call begin(std::string_view function, std::string_view subject,
+                           std::size_t key) const {
+    const Call call = this->call(function, subject, key);
     context.synchronize(call);
     return call;
   }
@@ -197,6 +213,22 @@ class StateDict {
     }
   }
 
+  /// What is wrong with those values of a moment, or nothing.
+  [[nodiscard]] std::string fault_in(const Slot& slot, std::size_t param, std::int64_t index,
+                                     std::span<const float> values) const {
+    const bool is_square = slot.codec.coding == Coding::fourth_root ||
+                           slot.name == context.groups.of(param).rule.info().squared_moment;
+    for (const float value : values) {
+      if (!is_finite(value) || (is_square && value < 0)) {
+        return formatted("'{}' of '{}' is {} at index {}, but must be finite{}", slot.name,
+                         context.model.name(context.model.params()[param]), value, index,
+                         is_square ? " and at least 0" : "");
+      }
+      ++index;
+    }
+    return {};
+  }
+
   void invalidate(std::size_t segment) const {
     params_.invalidate(segment);
     ema_.invalidate(segment);
@@ -240,7 +272,76 @@ class StateDict {
     };
   }
 
+  [[nodiscard]] LentArrays& lent() { return lent_; }
+  [[nodiscard]] const LentArrays& lent() const { return lent_; }
+
+  /// Where a parameter's array is among those that are lent. With none it is the weight, and a
+  /// frozen parameter has only one other.
+  [[nodiscard]] LentArrays::Key key_of(std::size_t param, const Slot::Array* array) const {
+    if (array == nullptr || is_frozen(param))
+      return LentArrays::key_of(param, array != nullptr ? 1 : 0);
+    std::size_t index = 1;
+    for (const Slot& slot : slots(param)) {
+      for (const Slot::Array& each : slot.arrays) {
+        if (&each == array) return LentArrays::key_of(param, index);
+        ++index;
+      }
+    }
+    return LentArrays::key_of(param, index);
+  }
+
+  /// Decodes any rank's shard of a slot, from the start of a block on. With no slot it reads the
+  /// weight.
+  [[nodiscard]] ChunkFunction reader(int rank, std::size_t param, const Slot* slot) const {
+    const int shard = Coordinates(rank, context.world_size, context.shard_size).shard;
+    return [=, this, start = context.layout.piece(param, shard).begin,
+            stored = std::vector<std::vector<std::byte>>(2)](std::int64_t first,
+                                                             std::span<float> values) mutable {
+      const auto fetch = [&](std::size_t i, const SlotArray& layout) {
+        stored[i].resize(static_cast<std::size_t>(layout.bytes(std::ssize(values))));
+        lent_.read(rank, key_of(param, slot != nullptr ? &slot->arrays[i] : nullptr),
+                   Range{0, std::ssize(stored[i])}.shifted(layout.bytes(first - start)),
+                   stored[i].data());
+      };
+      if (slot == nullptr || is_frozen(param)) {
+        const DType type = (slot == nullptr ? weight(param) : frozen(param)).type;
+        fetch(0, {"", size_of(type)});
+        return convert(values.data(), DType::fp32,
+                       {stored[0].data(), {0, std::ssize(values)}, type});
+      }
+      for (std::size_t i = 0; i < slot->arrays.size(); ++i) fetch(i, slot->arrays[i]);
+      slot->codec.to_floats(stored, values);
+    };
+  }
+
  private:
+  static std::uint64_t new_job() {
+    std::random_device random;
+    return (std::uint64_t{random()} << 32U) | random();
+  }
+
+  /// In the order of `key_of`.
+  [[nodiscard]] std::vector<std::vector<LentArrays::Bytes>> own_arrays() const {
+    std::vector<std::vector<LentArrays::Bytes>> all(context.layout.params.size());
+    for (std::size_t param = 0; param < all.size(); ++param) {
+      const Range own = context.layout.piece(param, context.shard);
+      if (own.empty()) continue;
+      const auto add = [&](const std::byte* data, std::int64_t bytes) {
+        all[param].emplace_back(data, static_cast<std::size_t>(bytes));
+      };
+      add(weight(param).address(own.begin), own.size() * size_of(weight(param).type));
+      if (is_frozen(param)) {
+        add(frozen(param).address(own.begin), own.size() * size_of(frozen(param).type));
+        continue;
+      }
+      for (const Slot& slot : slots(param)) {
+        for (const Slot::Array& array : slot.arrays)
+          add(slots(param).address(array, param, own.begin), array.bytes(own.size()));
+      }
+    }
+    return all;
+  }
+
   const OptimizerState& slots_;
   const FrozenMasters& frozen_;
   Params& params_;
@@ -250,6 +351,7 @@ class StateDict {
   std::vector<bool> is_set_;
   /// By unit.
   std::vector<int> unset_;
+  LentArrays lent_;
 };
 
 }  // namespace shardopt::detail

@@ -48,6 +48,14 @@ class StepCounter {
     return context_.policies.scales_loss ? context_.options.loss_scale.initial : 1;
   }
 
+  /// For the trainer.
+  double show_loss_scale() {
+    has_shown_scale_ = true;
+    return loss_scale();
+  }
+  /// A trainer that has never asked for a dynamic scale cannot have applied it.
+  [[nodiscard]] bool is_scale_unread() const { return counts_.loss_scale && !has_shown_scale_; }
+
   /// Each group's rate in the next step. Throws UsageError for a bad option, or a bad rate from a
   /// schedule.
   std::span<const double> rates(const StepOptions& given) {
@@ -87,16 +95,6 @@ class StepCounter {
     }
   }
 
-  /// One minus the EMA's decay, for the step that was last counted.
-  [[nodiscard]] float ema_rate() const {
-    const EmaOptions& ema = context_.options.ema;
-    const auto steps = static_cast<double>(counts_.averaged - ema.update_after_step - 1);
-    if (steps <= 0) return 1;
-    const double rising = ema.warmup ? 1 - std::pow(1 + opaque(steps / ema.inv_gamma), -ema.power)
-                                     : (1 + steps) / (10 + steps);
-    return static_cast<float>(1 - std::max(std::min(opaque(rising), ema.decay), ema.min_decay));
-  }
-
   /// Counts a skipped step. Throws DivergenceError if skipping has stopped helping.
   void skip(const StepDecision& decision, const StepSync& sync) {
     const bool overflow = counts_.loss_scale && decision.skip_reason == SkipReason::non_finite;
@@ -116,6 +114,7 @@ class StepCounter {
   const RankContext& context_;
   StepCounts counts_;
   std::vector<double> rates_;
+  bool has_shown_scale_ = false;
 };
 
 }  // namespace shardopt::detail

@@ -55,14 +55,16 @@ class StepSync {
 
   /// Collective. Throws UsageError on all ranks if the step must not be tried.
   StepDecision decide(const ShardNorm& norm, const StepOptions& given,
-                      std::span<const double> rates, double loss_scale) {
+                      std::span<const double> rates, double loss_scale, bool is_scale_unread) {
     const std::optional<std::size_t> abandoned = grads_.abandoned_unit();
     const RankStepInfo info{norm,
                             given.weight.value_or(absent),
                             given.tensor_norms ? 1 : absent,
                             given.skip_above_norm.value_or(absent),
                             given.max_grad_norm.value_or(absent),
-                            abandoned ? static_cast<std::int64_t>(*abandoned) : -1};
+                            abandoned ? static_cast<std::int64_t>(*abandoned) : -1,
+                            grads_.most_passes(),
+                            is_scale_unread ? 0 : 1};
     std::memcpy(mine_.data(), &info, sizeof info);
     std::ranges::copy(std::as_bytes(rates), mine_.begin() + sizeof info);
     std::ranges::copy(grads_.touched(), mine_.data() + touched_at_);
@@ -138,6 +140,8 @@ class StepSync {
     double skip_above_norm = 0;
     double max_grad_norm = 0;
     std::int64_t abandoned_unit = -1;
+    std::int64_t passes = 0;
+    std::int64_t knows_scale = 0;
   };
 
   /// `step` has the norm and the weight of all the part's ranks.
@@ -152,11 +156,15 @@ class StepSync {
   void add_up_ranks(PartTotals& totals, const StepOptions& given) {
     double sum_of_squares = 0;
     double weight = 0;
+    std::int64_t passes = 0;
+    bool knows_scale = false;
     first_bad_ = {};
     std::ranges::fill(touched_, std::byte{0});
     for (int rank = 0; rank < context_.world_size; ++rank) {
       const RankStepInfo theirs = info_of(rank);
       require_usable(theirs, rank);
+      passes = std::max(passes, theirs.passes);
+      knows_scale = knows_scale || theirs.knows_scale != 0;
       first_bad_.note_bad(theirs.norm.bad_param, theirs.norm.bad_source);
       sum_of_squares = opaque(sum_of_squares + theirs.norm.sum_of_squares);
       weight =
@@ -164,6 +172,16 @@ class StepSync {
       const std::byte* bits = record_of(rank) + touched_at_;
       for (std::size_t i = 0; i < touched_.size(); ++i) touched_[i] |= bits[i];
     }
+    if (const int wanted = context_.options.accumulation_steps;
+        !given.weight && passes > 0 && passes < wanted) {
+      fail(
+          "step: accumulation_steps is {}, but only {} backward passes have run. Call step after "
+          "the last, or give it their number as its weight",
+          wanted, passes);
+    }
+    // Only the last stage of a pipeline has a loss.
+    if (passes > 0 && !knows_scale && parts_.count() == 1)
+      fail("step: no rank has called loss_scale(). With Fp16, multiply the loss by it");
     totals.step.norm = {sum_of_squares, first_bad_.bad_param};
     totals.step.weight = weight;
   }

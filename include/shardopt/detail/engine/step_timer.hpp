@@ -49,7 +49,6 @@ class StepTimer {
 
   template <class Body>
   void time_on_host(Item item, const Body& body) {
-    using Clock = ProcessGroup::Clock;
     const Clock::duration idle_before = context_.group().idle();
     const Clock::time_point start = Clock::now();
     body();

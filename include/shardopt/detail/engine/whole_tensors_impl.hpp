@@ -16,7 +16,8 @@
 #include "shardopt/detail/device/cpu/float_mode.hpp"
 #include "shardopt/detail/engine/engine.hpp"
 #include "shardopt/detail/engine/gather_tensor.hpp"
-#include "shardopt/detail/engine/state_dict.hpp"
+#include "shardopt/detail/engine/given_tensor.hpp"
+#include "shardopt/detail/engine/whole_reader.hpp"
 
 namespace shardopt::detail {
 
@@ -36,7 +37,7 @@ void write_tensor(StateDict& state, const Call& call, std::size_t param, bool wi
   state.mark_set(param);
 }
 
-/// Collective. A whole copy of one slot of `param`, on every rank.
+/// A whole copy of one slot of `param`, on every rank that calls it.
 inline std::vector<float> read_tensor(const StateDict& state, std::string_view function,
                                       ParamId param, const Slot& slot) {
   const RankContext& context = state.context;
@@ -44,11 +45,11 @@ inline std::vector<float> read_tensor(const StateDict& state, std::string_view f
   state.require_set(function, param);
   const auto position = static_cast<std::size_t>(&slot - &*state.slots(index).begin());
   const Call call = context.call(function, context.model.name(param), (index << 8U) + position);
-  context.synchronize(call);
   return context.group().guarding_heap([&] {
+    const WholeReader reader(state, call);
     const std::int64_t size = context.model.shape(param).elements();
     std::vector<float> whole;
-    allocate_together(context.group(), call, [&] {
+    reader.allocate([&] {
       try {
         whole.resize(static_cast<std::size_t>(size));
       } catch (const std::bad_alloc&) {
@@ -56,66 +57,12 @@ inline std::vector<float> read_tensor(const StateDict& state, std::string_view f
                           context.model.name(param));
       }
     });
-    gather_tensor(context, call, index, state.reader(slot, index),
-                  [&](std::int64_t first, std::span<float> values) {
-                    std::ranges::copy(values, whole.begin() + first);
-                  });
+    reader.read(index, &slot, [&](std::int64_t first, std::span<float> values) {
+      std::ranges::copy(values, whole.begin() + first);
+    });
     return whole;
   });
 }
-
-/// A whole tensor that rank 0 has, on its way to all ranks.
-class GivenTensor {
- public:
-  /// Local. Throws UsageError if the view does not fit the parameter.
-  GivenTensor(const RankContext& context, std::string_view function, ParamId param,
-              const UntypedView& view)
-      : context_(context),
-        // NOLINTNEXTLINE(*-const-cast): only read
-        source_{static_cast<std::byte*>(const_cast<void*>(view.data)),
-                {0, view.shape.elements()},
-                view.type},
-        copier_(context.device()) {
-    const std::string& name = context.model.name(param);
-    if (view.shape != context.model.shape(param)) {
-      fail("{}: '{}' has shape {}, but the view has shape {}", function, name,
-           to_string(context.model.shape(param)), to_string(view.shape));
-    }
-    if (view.device != Device() && view.device != context.options.device) {
-      fail("{}: the view of '{}' is on {}, but the optimizer is on {}", function, name,
-           to_string(view.device), to_string(context.options.device));
-    }
-    if (context.rank == 0 && view.data == nullptr && view.shape.elements() > 0)
-      fail("{}: the view of '{}' has a null pointer", function, name);
-    if (view.device != Device() && view.data != nullptr)
-      context.device().require_own(view.data, formatted("{}: the view of '{}'", function, name));
-  }
-
-  /// Collective. All ranks throw the UsageError that `inspect` throws on rank 0.
-  void check(const Call& call, const ChunkFunction& inspect) {
-    together<UsageError>(context_.group(), call, [&] {
-      for_each_chunk(context_.rank == 0 ? source_.elements : Range{},
-                     [&](std::int64_t first, std::span<float> values) {
-                       copier_.load(source_, first, values);
-                       inspect(first, values);
-                     });
-    });
-  }
-
-  /// Collective.
-  void broadcast(const Call& call, const ChunkFunction& store) {
-    for_each_chunk(source_.elements, [&](std::int64_t first, std::span<float> values) {
-      if (context_.rank == 0) copier_.load(source_, first, values);
-      context_.group().broadcast(call, std::as_writable_bytes(values), 0);
-      store(first, values);
-    });
-  }
-
- private:
-  const RankContext& context_;
-  LocalTensor source_;
-  HostCopier copier_;
-};
 
 SHARDOPT_FUNC void Engine::set_weight(ParamId param, const UntypedView& values, bool keep_ema) {
   GivenTensor given(*context_, "set_weight", param, values);
@@ -130,35 +77,31 @@ SHARDOPT_FUNC void Engine::set_weight(ParamId param, const UntypedView& values, 
     });
   });
   const bool with_ema = !keep_ema || !state.is_set(param.index());
-  write_tensor(state, call, param.index(), with_ema,
-               [&](const auto& store) { given.broadcast(call, store); });
+  write_tensor(state, call, param.index(), with_ema, [&](const auto& store) {
+    if (!params_->collective()) return given.broadcast(call, store);
+    given.scatter(call, state.lent(), state.weight(param.index()).elements, store);
+  });
 }
 
 SHARDOPT_FUNC void Engine::set_moment(ParamId param, std::string_view name,
                                       const UntypedView& values) {
-  const StateDict& state = *state_dict_;
+  StateDict& state = *state_dict_;
   const Slot& slot = state.find_slot("set_moment", param, name, true);
   GivenTensor given(*context_, "set_moment", param, values);
-  const bool is_square = slot.codec.coding == Coding::fourth_root ||
-                         name == context_->groups.of(param.index()).rule.info().squared_moment;
   const Call call =
       state.begin("set_moment", formatted("{} of {}", name, model().name(param)), param.index());
   group().guarding_heap([&] {
     given.check(call, [&](std::int64_t index, std::span<float> chunk) {
-      for (const float value : chunk) {
-        if (!is_finite(value) || (is_square && value < 0)) {
-          fail("set_moment: '{}' of '{}' is {} at index {}, but must be finite{}", name,
-               model().name(param), value, index, is_square ? " and at least 0" : "");
-        }
-        ++index;
-      }
+      const std::string fault = state.fault_in(slot, param.index(), index, chunk);
+      if (!fault.empty()) fail("set_moment: {}", fault);
     });
   });
   group().failing_together([&] {
     const DefaultFloatMode ieee;
-    given.broadcast(call, [&](std::int64_t first, std::span<float> chunk) {
-      state.assign(slot, param.index(), first, chunk);
-    });
+    given.scatter(call, state.lent(), state.elements(param.index()),
+                  [&](std::int64_t first, std::span<float> chunk) {
+                    state.assign(slot, param.index(), first, chunk);
+                  });
   });
   group().barrier(call);
 }
@@ -225,25 +168,22 @@ SHARDOPT_FUNC WholeCopy Engine::snapshot(const SnapshotOptions& given) {
       copy.types.push_back(type(param));
       bytes += round_up(model().shape(param).elements(), block_elements) * size_of(type(param));
     }
-    const Call call =
-        context.call("snapshot", formatted("root {}{}", given.root, given.ema ? ", ema" : ""));
-    context.synchronize(call);
-    allocate_together(context.group(), call, [&] {
+    const WholeReader reader(state, context.call("snapshot", formatted("root {}{}", given.root,
+                                                                       given.ema ? ", ema" : "")));
+    if (reader.is_alone() && !copy.is_here) return copy;
+    reader.allocate([&] {
       if (copy.is_here)
         copy.memory = context.adopt(context.device().allocate(Space::device, bytes));
     });
     HostCopier copier(context.device());
     for (std::size_t param = 0; param < copy.offsets.size(); ++param) {
       const Range all{0, context.layout.params[param].range.size()};
-      gather_tensor(context, call, param,
-                    given.ema ? state.reader(state.slots(param)[Slot::Role::ema], param)
-                              : state.reader(state.weight(param)),
-                    [&](std::int64_t first, std::span<float> values) {
-                      if (!copy.is_here) return;
-                      copier.store(
-                          {copy.memory.get() + copy.offsets[param], all, copy.types[param]},
-                          Values::of(first, values));
-                    });
+      reader.read(param, given.ema ? &state.slots(param)[Slot::Role::ema] : nullptr,
+                  [&](std::int64_t first, std::span<float> values) {
+                    if (!copy.is_here) return;
+                    copier.store({copy.memory.get() + copy.offsets[param], all, copy.types[param]},
+                                 Values::of(first, values));
+                  });
     }
     return copy;
   });

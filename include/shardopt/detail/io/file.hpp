@@ -22,6 +22,7 @@
 
 #include "shardopt/detail/base/range.hpp"
 #include "shardopt/detail/base/require.hpp"
+#include "shardopt/detail/io/descriptor.hpp"
 
 namespace shardopt::detail {
 
@@ -58,14 +59,7 @@ class File {
   static void sync_folder(const Path& folder) {
     const File file(folder.empty() ? "." : folder, O_RDONLY | O_DIRECTORY, "open");
     // Some network file systems refuse, and keep names durable by themselves.
-    if (::fsync(file.descriptor_) != 0 && errno != EINVAL) fail_on(folder, "sync");
-  }
-
-  File(File&& other) noexcept
-      : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
-  File& operator=(File&&) = delete;
-  ~File() {
-    if (descriptor_ >= 0) ::close(descriptor_);
+    if (::fsync(file.descriptor_.get()) != 0 && errno != EINVAL) fail_on(folder, "sync");
   }
 
   [[nodiscard]] const Path& path() const { return path_; }
@@ -78,11 +72,13 @@ class File {
   }
 
   /// Whether the process has plenty of descriptors left. A new one is always the lowest free.
-  [[nodiscard]] bool may_stay_open() const { return descriptor_ < ::sysconf(_SC_OPEN_MAX) / 2; }
+  [[nodiscard]] bool may_stay_open() const {
+    return descriptor_.get() < ::sysconf(_SC_OPEN_MAX) / 2;
+  }
 
   void read(std::int64_t offset, std::span<std::byte> bytes) const {
     while (!bytes.empty()) {
-      const ssize_t done = ::pread(descriptor_, bytes.data(), bytes.size(), offset);
+      const ssize_t done = ::pread(descriptor_.get(), bytes.data(), bytes.size(), offset);
       if (done == 0) fail<FileError>("'{}' ends early, at byte {}", path_.string(), offset);
       advance(bytes, offset, done, "read");
     }
@@ -90,21 +86,22 @@ class File {
 
   void write(std::int64_t offset, std::span<const std::byte> bytes) const {
     while (!bytes.empty()) {
-      advance(bytes, offset, ::pwrite(descriptor_, bytes.data(), bytes.size(), offset), "write");
+      advance(bytes, offset, ::pwrite(descriptor_.get(), bytes.data(), bytes.size(), offset),
+              "write");
     }
   }
 
   /// A hint to start on the disk now, so that it works while more is written.
   void start_writeback([[maybe_unused]] Range bytes) const {
 #ifdef __linux__
-    ::sync_file_range(descriptor_, bytes.begin, bytes.size(), SYNC_FILE_RANGE_WRITE);
+    ::sync_file_range(descriptor_.get(), bytes.begin, bytes.size(), SYNC_FILE_RANGE_WRITE);
 #endif
   }
 
   /// Returns once the contents would survive a power cut.
   void sync_and_close() {
-    if (::fsync(descriptor_) != 0) fail_on(path_, "sync");
-    if (::close(std::exchange(descriptor_, -1)) != 0) fail_on(path_, "write");
+    if (::fsync(descriptor_.get()) != 0) fail_on(path_, "sync");
+    if (descriptor_.close() != 0) fail_on(path_, "write");
   }
 
  private:
@@ -112,12 +109,12 @@ class File {
 
   File(Path path, int flags, std::string_view action)
       : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
-    if (descriptor_ < 0) fail_on(path_, action);
+    if (descriptor_.get() < 0) fail_on(path_, action);
   }
 
   [[nodiscard]] struct stat status() const {
     struct stat result{};
-    if (::fstat(descriptor_, &result) != 0) fail_on(path_, "examine");
+    if (::fstat(descriptor_.get(), &result) != 0) fail_on(path_, "examine");
     return result;
   }
 
@@ -130,7 +127,7 @@ class File {
   }
 
   Path path_;
-  int descriptor_;
+  Descriptor descriptor_;
 };
 
 inline std::string read_whole_file(const Path& path, std::int64_t max_bytes) {

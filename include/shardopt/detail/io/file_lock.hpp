@@ -10,6 +10,12 @@
 
 namespace shardopt::detail {
 
+/// For a path that another holds the lock of.
+class Locked : public FileError {
+ public:
+  using FileError::FileError;
+};
+
 /// An advisory lock, against other processes and threads. It ends with this object or with the
 /// process. A file system with no locks counts as giving each.
 class FileLock {
@@ -41,9 +47,9 @@ class FileLock {
   }
 
   FileLock(FileLock&&) noexcept = default;
-  /// Closing is not enough, if a forked child still has the descriptor.
+  /// Closing is not enough, while a child that is being started still has the descriptor.
   ~FileLock() {
-    if (file_.descriptor_ >= 0) ::flock(file_.descriptor_, LOCK_UN);
+    if (file_.descriptor_.get() >= 0) ::flock(file_.descriptor_.get(), LOCK_UN);
   }
 
   [[nodiscard]] const Path& path() const { return file_.path(); }
@@ -52,7 +58,8 @@ class FileLock {
   explicit FileLock(File file) : file_(std::move(file)) {}
 
   static std::optional<FileLock> take(File file, int kind) {
-    if (::flock(file.descriptor_, kind | LOCK_NB) != 0 && errno == EWOULDBLOCK) return std::nullopt;
+    if (::flock(file.descriptor_.get(), kind | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+      return std::nullopt;
     return FileLock(std::move(file));
   }
 

@@ -1,10 +1,14 @@
 #pragma once
 
+#include <iconv.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "shardopt/detail/base/format.hpp"
 #include "shardopt/detail/io/file.hpp"
@@ -29,40 +33,27 @@ inline std::string_view trimmed(std::string_view text, std::string_view blanks =
   return text.substr(0, text.find_last_not_of(blanks) + 1);  // npos + 1 is 0
 }
 
-inline void append_utf8(std::string& text, std::uint32_t code) {
-  if (code < 0x80) return text.push_back(static_cast<char>(code));
-  const std::uint32_t tail = 1U + (code >= 0x800 ? 1U : 0U) + (code >= 0x1'0000 ? 1U : 0U);
-  text.push_back(static_cast<char>((0xFF80U >> tail) | (code >> (6 * tail))));
-  for (std::uint32_t i = tail; i-- > 0;)
-    text.push_back(static_cast<char>(0x80U | ((code >> (6 * i)) & 0x3FU)));
-}
-
 /// UTF-8 with no byte order mark, from that or from UTF-16, which Windows tools write.
-inline std::string as_utf8(std::string_view bytes) {
-  if (bytes.starts_with("\xEF\xBB\xBF")) return std::string(bytes.substr(3));
-  const bool little = bytes.starts_with("\xFF\xFE");
-  if (!little && !bytes.starts_with("\xFE\xFF")) return std::string(bytes);
-  const auto unit = [&](std::size_t at) {
-    const auto byte = [&](bool second) {
-      return std::uint32_t{static_cast<std::uint8_t>(bytes[at + (second ? 1 : 0)])};
-    };
-    return (byte(little) << 8U) | byte(!little);
-  };
-  std::string text;
-  for (std::size_t at = 2; at + 1 < bytes.size(); at += 2) {
-    std::uint32_t code = unit(at);
-    if ((code & 0xFC00U) == 0xD800 && at + 3 < bytes.size()) {
-      at += 2;
-      code = 0x1'0000 + ((code & 0x3FFU) << 10U) + (unit(at) & 0x3FFU);
-    }
-    append_utf8(text, code);
-  }
+inline std::string as_utf8(std::string bytes) {
+  if (bytes.starts_with("\xEF\xBB\xBF")) return bytes.substr(3);
+  if (!bytes.starts_with("\xFF\xFE") && !bytes.starts_with("\xFE\xFF")) return bytes;
+  std::string text(2 * bytes.size(), '\0');
+  char* in = bytes.data();
+  char* out = text.data();
+  std::size_t unread = bytes.size();
+  std::size_t room = text.size();
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  const bool is_broken = iconv(converter, &in, &unread, &out, &room) != 0 && errno == EILSEQ;
+  iconv_close(converter);
+  if (is_broken) fail<FileError>("its UTF-16 is broken at byte {}", in - bytes.data());
+  text.resize(text.size() - room);
   return text;
 }
 
 /// A file that a person may have saved.
 inline std::string read_text(const Path& path, std::int64_t max_bytes) {
-  return as_utf8(read_whole_file(path, max_bytes));
+  std::string bytes = read_whole_file(path, max_bytes);
+  return parsing(path, [&] { return as_utf8(std::move(bytes)); });
 }
 
 }  // namespace shardopt::detail

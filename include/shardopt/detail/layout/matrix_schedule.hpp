@@ -16,7 +16,6 @@
 #include <tuple>
 #include <vector>
 
-#include "shardopt/detail/base/sort.hpp"
 #include "shardopt/detail/layout/engine_config.hpp"
 #include "shardopt/detail/layout/row_blocks.hpp"
 
@@ -64,7 +63,9 @@ inline std::vector<Matrix> list_matrices(const EngineConfig& config) {
 /// The same on every rank.
 inline std::vector<std::vector<Matrix>> schedule_matrices(const EngineConfig& config) {
   std::vector<Matrix> matrices = list_matrices(config);
-  detail::stable_sort(matrices, std::greater(), &Matrix::cost);
+  std::ranges::sort(matrices, {}, [](const Matrix& each) {
+    return std::tuple(-each.cost(), each.param, each.range.begin);
+  });
   // A round should be worth its two exchanges.
   constexpr double least_cost = 0x1p27;
   std::int64_t room = 1 << 20;

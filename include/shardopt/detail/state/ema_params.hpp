@@ -1,7 +1,11 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstddef>
+#include <cstdint>
 
+#include "shardopt/detail/ops/exact_float.hpp"
 #include "shardopt/detail/state/buffer_pool.hpp"
 #include "shardopt/detail/state/updater.hpp"
 
@@ -36,6 +40,16 @@ class EmaParams {
   /// An open lease keeps what it shows.
   void invalidate(std::size_t segment) {
     if (!pool_.is_leased(segment)) pool_.forget(segment);
+  }
+
+  /// One minus the EMA's decay, once it has seen so many steps.
+  [[nodiscard]] float rate(std::int64_t seen) const {
+    const EmaOptions& ema = context_.options.ema;
+    const auto steps = static_cast<double>(seen - ema.update_after_step - 1);
+    if (steps <= 0) return 1;
+    const double rising = ema.warmup ? 1 - std::pow(1 + opaque(steps / ema.inv_gamma), -ema.power)
+                                     : (1 + steps) / (10 + steps);
+    return static_cast<float>(1 - std::max(std::min(opaque(rising), ema.decay), ema.min_decay));
   }
 
  private:

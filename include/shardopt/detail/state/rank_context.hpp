@@ -8,6 +8,7 @@
 #include <string_view>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "shardopt/detail/comm/process_group.hpp"
 #include "shardopt/detail/comm/together.hpp"
@@ -42,9 +43,9 @@ class RankContext : public EngineConfig {
     noting_failure([&] { collectives_->close(); });
     bool is_stuck = false;
     noting_failure([&] {
-      const auto deadline = ProcessGroup::Clock::now() + group_->timeout();
+      const auto deadline = Clock::now() + group_->timeout();
       for (device_->mark_end(); !is_stuck && !device_->is_idle();) {
-        is_stuck = ProcessGroup::Clock::now() > deadline;
+        is_stuck = Clock::now() > deadline;
         std::this_thread::sleep_for(poll_interval);
       }
     });
@@ -52,6 +53,7 @@ class RankContext : public EngineConfig {
     return !is_stuck;
   }
 
+  const ForkGuard fork_guard;
   MemoryPlanner planner;
   /// Its staging is set with the plan, and the rest by `allocate`.
   CollectivesSpec transfers;
@@ -107,6 +109,12 @@ class RankContext : public EngineConfig {
     return connector_->adopt(std::move(memory));
   }
 
+  [[nodiscard]] std::vector<Allocation> arenas() const {
+    return {device_memory_, host_memory_, pageable_memory_, collectives_->arena()};
+  }
+
+  /// Among its group's optimizers.
+  [[nodiscard]] std::int64_t number() const { return number_; }
   [[nodiscard]] ProcessGroup& group() const { return *group_; }
   [[nodiscard]] DeviceContext& device() const { return *device_; }
   [[nodiscard]] Collectives& collectives() const { return *collectives_; }

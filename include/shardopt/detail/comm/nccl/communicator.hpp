@@ -69,6 +69,7 @@ class Communicator {
   /// Collective. All ranks of `group` give the same id.
   Communicator(const ncclUniqueId& id, int device, ProcessGroup& group)
       : group_(group),
+        responder_(group.transport().responder),
         device_(device),
         gate_(LaunchGate::of({std::begin(id.internal), std::end(id.internal)})) {
     try {
@@ -150,7 +151,7 @@ class Communicator {
       const std::lock_guard lock(mutex_);
       check(cudaEventRecord(native(in_flight_[started_ % in_flight_.size()]), stream),
             "cudaEventRecord");
-      if (started_++ == finished_) last_progress_ = ProcessGroup::Clock::now();
+      if (started_++ == finished_) last_progress_ = Clock::now();
       timeout_ = group_.timeout();
     });
   }
@@ -164,6 +165,14 @@ class Communicator {
       });
       poll();  // An abort also lets the event happen.
     });
+  }
+
+  /// False once it has been aborted. Throws if NCCL has failed.
+  [[nodiscard]] bool is_sound() {
+    check(error_, "NCCL");
+    const std::lock_guard lock(mutex_);
+    check(state(), "NCCL");
+    return !is_aborted_;
   }
 
   /// Fails the group if the watchdog has struck, and stops NCCL if the group has failed.
@@ -187,6 +196,14 @@ class Communicator {
         });
       }
     });
+  }
+
+  void abort() noexcept {
+    {
+      const std::lock_guard lock(mutex_);
+      abort_locked();
+    }
+    gate_->leave(group_.rank());
   }
 
  private:
@@ -251,14 +268,6 @@ class Communicator {
     await([&] { return !poll(what); });
   }
 
-  void abort() noexcept {
-    {
-      const std::lock_guard lock(mutex_);
-      abort_locked();
-    }
-    gate_->leave(group_.rank());
-  }
-
   /// The group has failed or is ending, so there is no one to tell if this fails too.
   void abort_locked() noexcept {
     // Together, or one abort could wait for a kernel that only another ends.
@@ -275,7 +284,7 @@ class Communicator {
   void retire_finished() {
     while (finished_ < started_ && has_happened(in_flight_[finished_ % in_flight_.size()])) {
       ++finished_;
-      last_progress_ = ProcessGroup::Clock::now();
+      last_progress_ = Clock::now();
     }
   }
 
@@ -290,8 +299,8 @@ class Communicator {
         retire_finished();
         if (finished_ == started_ || comms_.empty()) continue;
         if (const ncclResult_t result = state(); result != ncclInProgress) error_ = result;
-        timed_out_ = ProcessGroup::Clock::now() - last_progress_ >= timeout_;
-        if (timed_out_ || error_ != ncclSuccess || group_.is_known_to_have_failed())
+        timed_out_ = Clock::now() - last_progress_ >= timeout_;
+        if (timed_out_ || error_ != ncclSuccess || responder_->fails_after != Responder::never)
           return abort_locked();
       }
     } catch (const DeviceError&) {
@@ -300,6 +309,7 @@ class Communicator {
   }
 
   ProcessGroup& group_;
+  std::shared_ptr<const Responder> responder_;
   int device_;
   std::shared_ptr<LaunchGate> gate_;
   std::int64_t bytes_ = 0;
@@ -312,8 +322,8 @@ class Communicator {
   std::vector<Event> in_flight_ = std::vector<Event>(1024);
   std::size_t started_ = 0;
   std::size_t finished_ = 0;
-  ProcessGroup::Clock::time_point last_progress_;
-  ProcessGroup::Clock::duration timeout_{};
+  Clock::time_point last_progress_;
+  Clock::duration timeout_{};
   std::atomic<bool> timed_out_{false};
   /// What NCCL has told the watchdog.
   std::atomic<ncclResult_t> error_{ncclSuccess};

@@ -8,12 +8,14 @@
 #include <utility>
 #include <vector>
 
+#include "shardopt/detail/base/leak.hpp"
 #include "shardopt/detail/device/cuda/peer_access.hpp"
 #include "shardopt/detail/device/cuda/runtime_calls.hpp"
 #include "shardopt/group.hpp"
 
 #ifdef SHARDOPT_WITH_NCCL
 #include "shardopt/detail/comm/nccl/nccl_collectives.hpp"
+#include "shardopt/detail/comm/nccl/nccl_transport.hpp"
 #endif
 
 namespace shardopt::detail::gpu {
@@ -30,14 +32,8 @@ inline void require_group_device(const Device& of_group, const Options& options)
        to_string(of_group));
 }
 
-/// The Connector of any cuda::Group.
-class CudaConnector : public Connector {
- public:
-  [[nodiscard]] virtual std::int64_t nccl_bytes() const = 0;
-};
-
 /// Chooses between peer reads and NCCL for GPUs whose ranks meet in a host group.
-class GpuConnector final : public CudaConnector {
+class GpuConnector final : public Connector {
  public:
   /// Collective.
   GpuConnector(Group host, const Device& device, bool allow_peer_reads)
@@ -64,6 +60,7 @@ class GpuConnector final : public CudaConnector {
   /// Collective if NCCL was started, unless an exception is passing or the group has failed.
   ~GpuConnector() override {
 #ifdef SHARDOPT_WITH_NCCL
+    if (host_.process_group()->fork_guard.is_forked()) leak(std::move(nccl_));
     if (!nccl_ || std::uncaught_exceptions() > exceptions_) return;
     try {
       if (host_.process_group()->failed()) return;
@@ -109,9 +106,12 @@ class GpuConnector final : public CudaConnector {
   Allocation adopt(Allocation memory) override {
     return nccl_ ? nccl_->adopt(std::move(memory)) : memory;
   }
-  [[nodiscard]] std::int64_t nccl_bytes() const override { return nccl_ ? nccl_->bytes() : 0; }
+  [[nodiscard]] std::int64_t nccl_bytes() const {
+    const auto* own = dynamic_cast<NcclTransport*>(&host_.process_group()->transport());
+    return (nccl_ ? nccl_->bytes() : 0) + (own != nullptr ? own->nccl_bytes() : 0);
+  }
 #else
-  [[nodiscard]] std::int64_t nccl_bytes() const override { return 0; }
+  [[nodiscard]] std::int64_t nccl_bytes() const { return 0; }
 #endif
 
  private:

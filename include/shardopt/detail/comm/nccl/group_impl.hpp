@@ -6,11 +6,8 @@
 
 #include "shardopt/cuda/group.hpp"
 #include "shardopt/detail/base/portability.hpp"
+#include "shardopt/detail/comm/host_connector.hpp"
 #include "shardopt/detail/comm/nccl/gpu_connector.hpp"
-
-#ifdef SHARDOPT_WITH_NCCL
-#include "shardopt/detail/comm/nccl/nccl_group.hpp"
-#endif
 
 namespace shardopt::cuda {
 
@@ -20,14 +17,17 @@ SHARDOPT_FUNC Group::Group(shardopt::Group& host, const Device& device, const Gr
       })) {}
 
 SHARDOPT_FUNC std::int64_t Group::nccl_bytes() const {
-  return static_cast<const detail::gpu::CudaConnector&>(*connector()).nccl_bytes();
+  return static_cast<const detail::gpu::GpuConnector&>(*connector()).nccl_bytes();
 }
 
 #ifdef SHARDOPT_WITH_NCCL
-SHARDOPT_FUNC Group::Group(ncclComm_t comm)
-    : shardopt::Group([&] {
-        const auto group = std::make_shared<detail::gpu::NcclGroup>(comm);
-        return shardopt::Group(group, group);
+SHARDOPT_FUNC Group::Group(ncclComm_t comm, std::chrono::duration<double> timeout)
+    : Group([&] {
+        using detail::gpu::NcclTransport;
+        shardopt::Group host =
+            detail::HostConnector::make_group(NcclTransport::make_group(comm, timeout));
+        const int gpu = NcclTransport::of(*host.process_group()).gpu;
+        return Group(host, Device(DeviceKind::cuda, gpu, nullptr, nullptr));
       }()) {}
 #endif
 

@@ -42,12 +42,12 @@ class NcclCollectives final : public Collectives {
 
   NcclCollectives(ProcessGroup& group, Communicator& nccl, CudaContext& device,
                   const CollectivesSpec& spec)
-      : group_(group),
+      : Collectives(nccl.adopt(device.allocate(Space::device, spec.shared_bytes))),
+        group_(group),
         nccl_(nccl),
         device_(device),
         stream_(device.of(Stream::network)),
         native_(spec.reduction == Reduction::native),
-        memory_(nccl.adopt(device.allocate(Space::device, spec.shared_bytes))),
         place_(group.rank(), group.size(), spec.shard_size),
         ready_(device.make_event()),
         done_(2 * spec.max_transfers) {
@@ -66,8 +66,6 @@ class NcclCollectives final : public Collectives {
     group_.attach(*this);
   }
   ~NcclCollectives() override { group_.detach(*this); }
-
-  std::byte* memory() override { return memory_.get(); }
 
   Work start(const ReduceScatter& transfer, Stream producer) override {
     device_.record(ready_, producer);
@@ -100,10 +98,14 @@ class NcclCollectives final : public Collectives {
     return ends_on(Stream::network, others_);
   }
 
+  /// NCCL would also join the parts of two different tensors.
   void await_result(Work work, Stream consumer) override {
-    if (work.number != 0) device_.wait(consumer, done_[work.number % done_.size()]);
+    group_.await_agreement(work.calls);
+    await_release(work, consumer);
   }
-  void await_release(Work work, Stream writer) override { await_result(work, writer); }
+  void await_release(Work work, Stream writer) override {
+    if (work.number != 0) device_.wait(writer, done_[work.number % done_.size()]);
+  }
 
   void drain() override {
     group_.failing_together([&] {
@@ -135,7 +137,7 @@ class NcclCollectives final : public Collectives {
   Work ends_on(Stream stream, std::uint64_t& last) {
     last += 2;
     device_.record(done_[last % done_.size()], stream);
-    return {last};
+    return {last, group_.announced()};
   }
 
   /// NCCL connects a pair of ranks, and each algorithm of a collective, at its first use. That
@@ -234,7 +236,6 @@ class NcclCollectives final : public Collectives {
   CudaContext& device_;
   cudaStream_t stream_;
   bool native_;
-  Allocation memory_;
   Coordinates place_;
   /// By scope.
   std::vector<ReducePipeline> pipelines_;

@@ -2,6 +2,7 @@
 
 // The definitions for <shardopt/run_ranks.hpp>.
 
+#include <algorithm>
 #include <cstddef>
 #include <exception>
 #include <functional>
@@ -10,19 +11,35 @@
 #include <thread>
 #include <vector>
 
-#include "shardopt/detail/base/format.hpp"
 #include "shardopt/detail/base/portability.hpp"
-#include "shardopt/detail/base/require.hpp"
-#include "shardopt/detail/comm/threads/thread_group.hpp"
-#include "shardopt/error.hpp"
+#include "shardopt/detail/comm/host_connector.hpp"
+#include "shardopt/detail/comm/lost_save.hpp"
+#include "shardopt/detail/comm/threads/thread_transport.hpp"
+#include "shardopt/detail/device/cpu/cores.hpp"
 #include "shardopt/run_ranks.hpp"
 
 namespace shardopt {
+namespace detail {
+
+inline std::vector<Group> make_thread_groups(int ranks) {
+  const auto world = std::make_shared<ThreadWorld>(ranks, std::make_shared<ThreadSignals>());
+  std::vector<Group> groups;
+  groups.reserve(static_cast<std::size_t>(ranks));
+  for (int rank = 0; rank < ranks; ++rank) {
+    groups.push_back(
+        HostConnector::make_group(std::make_shared<ProcessGroup>(std::make_unique<ThreadTransport>(
+                                      world, rank, usable_cores() / ranks)),
+                                  "this group has ended, since run_ranks has returned"));
+  }
+  return groups;
+}
+
+}  // namespace detail
 
 SHARDOPT_FUNC void run_ranks(int ranks, const std::function<void(Group&)>& body) {
   if (ranks < 1)
     detail::fail("run_ranks: the number of ranks is {}, but must be at least 1", ranks);
-  const auto world = std::make_shared<detail::ThreadWorld>(ranks);
+  std::vector<Group> groups = detail::make_thread_groups(ranks);
   std::mutex mutex;
   std::exception_ptr first_cause;
   std::exception_ptr first_effect;
@@ -32,17 +49,11 @@ SHARDOPT_FUNC void run_ranks(int ranks, const std::function<void(Group&)>& body)
     const std::lock_guard lock(mutex);
     if (!first) first = std::current_exception();
   };
-  std::vector<Group> groups;
-  groups.reserve(static_cast<std::size_t>(ranks));
-  for (int rank = 0; rank < ranks; ++rank) {
-    const auto group = std::make_shared<detail::ThreadGroup>(world, rank, ranks);
-    group->set_runner(true);
-    groups.emplace_back(group, group);
-  }
   const auto run_rank = [&](Group& group) {
     try {
+      group.process_group()->family().has_runner = true;
       body(group);
-      static_cast<detail::ThreadGroup&>(*group.process_group()).depart();
+      detail::HostConnector::of(group).announce_departure();
     } catch (const GroupError&) {
       keep_cause(first_effect);
       group.process_group()->fail_with_current_exception();
@@ -66,19 +77,21 @@ SHARDOPT_FUNC void run_ranks(int ranks, const std::function<void(Group&)>& body)
   }
   for (std::thread& thread : threads) thread.join();
 
-  const bool unreported = world->signals->has_unreported_failure();
-  // An optimizer that has been moved out would wait for ranks that have gone.
-  if (ranks > 1) world->signals->fail("this group has ended, since run_ranks has returned");
-  const auto end = [&](std::string_view heard) {
+  const auto end = [&](std::string_view thrown) {
     for (const Group& group : groups) {
-      group.process_group()->set_runner(false);
-      group.process_group()->print_lost_save(heard);
+      detail::report_lost_save(*group.process_group(), thrown);
+      // An optimizer that has been moved out would wait for ranks that have gone.
+      if (ranks > 1) detail::HostConnector::of(group).end();
     }
   };
+  const bool was_reported = std::ranges::any_of(
+      groups, [](const Group& group) { return group.process_group()->family().has_reported; });
   try {
     if (first_cause) std::rethrow_exception(first_cause);
     if (first_effect) std::rethrow_exception(first_effect);
-    if (unreported) throw GroupError(world->signals->report_failure());
+    for (const Group& group : groups) {
+      if (!was_reported) group.process_group()->throw_if_failed();
+    }
   } catch (const std::exception& error) {
     end(error.what());
     throw;
@@ -86,13 +99,9 @@ SHARDOPT_FUNC void run_ranks(int ranks, const std::function<void(Group&)>& body)
     end("");
     throw;
   }
-  end(world->signals->report_failure());
+  end(was_reported ? groups.front().process_group()->responder().failure() : "");
 }
 
-SHARDOPT_FUNC Group single_rank_group() {
-  const auto group =
-      std::make_shared<detail::ThreadGroup>(std::make_shared<detail::ThreadWorld>(1), 0, 1);
-  return {group, group};
-}
+SHARDOPT_FUNC Group single_rank_group() { return detail::make_thread_groups(1).front(); }
 
 }  // namespace shardopt

@@ -117,6 +117,19 @@ class CudaContext final : public DeviceContext {
           "cudaMemcpyAsync");
   }
 
+  DeviceReader make_reader(const Event& event) override {
+    return [event, index = index_, stream = OwnedStream()](
+               std::byte* target, const std::byte* source, std::int64_t bytes) mutable {
+      const OnDevice current(index);
+      if (!stream) stream = make_stream(true);
+      check(cudaEventSynchronize(native(event)), "cudaEventSynchronize");
+      check(cudaMemcpyAsync(target, source, static_cast<std::size_t>(bytes), cudaMemcpyDefault,
+                            stream.get()),
+            "cudaMemcpyAsync");
+      check(cudaStreamSynchronize(stream.get()), "cudaStreamSynchronize");
+    };
+  }
+
   void pack(std::byte* target, const Rows& rows, Stream stream) override {
     if (rows.pitch > INT_MAX) return DeviceContext::pack(target, rows, stream);  // CUDA's limit.
     const OnDevice current(index_);

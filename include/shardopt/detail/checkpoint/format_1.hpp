@@ -1,6 +1,6 @@
 #pragma once
 
-// The buffers of a module in one rank's file.
+// Where format 1, which version 0.1.0 wrote, differs from the later ones.
 
 #include <algorithm>
 #include <array>
@@ -10,10 +10,23 @@
 #include <vector>
 
 #include "shardopt/detail/checkpoint/manifest.hpp"
-#include "shardopt/detail/checkpoint/tensor_file.hpp"
 #include "shardopt/detail/engine/buffers.hpp"
 
 namespace shardopt::detail::checkpoint {
+
+/// After the checksum of a manifest, where later formats have the order.
+inline constexpr std::string_view format_1_first_key = R"("ema_steps":)";
+inline constexpr std::string_view format_1_buffers = "attachment";
+
+/// Format 1 has one rule, and lists the master weights before its slots and the EMA after them. A
+/// moment could have the EMA's name, so that slot stays in the list.
+inline void take_format_1_rule(SavedRule rule, Manifest& manifest) {
+  manifest.order = SaveOrder::by_step(manifest.step);
+  std::vector<SlotArray>& slots = manifest.rules.emplace_back(std::move(rule)).slots;
+  if (std::erase(slots, SlotArray{std::string(slot::master)}) == 0)
+    fail<FileError>("it lists no master weights");
+  manifest.has_ema = !slots.empty() && slots.back() == SlotArray{std::string(slot::ema)};
+}
 
 /// A line "name [shape] type", with LibTorch's name for the type.
 inline std::pair<std::string, Buffer> parse_format_1_buffer(std::string_view line) {
@@ -58,21 +71,6 @@ inline BufferMap parse_format_1_buffers(std::string_view bytes) {
     buffer.bytes = values.substr(0, size);
     values.remove_prefix(size);
     buffers.emplace(std::move(name), std::move(buffer));
-  }
-  return buffers;
-}
-
-inline BufferMap read_buffers(TensorFile file) {
-  BufferMap buffers;
-  for (const auto& [name, tensor] : file.header().tensors) {
-    if (name == "attachment") {
-      const std::string bytes = file.text(tensor.bytes);
-      return parsing(file.path(), [&] { return parse_format_1_buffers(bytes); });
-    }
-    if (name.starts_with(buffer_prefix)) {
-      buffers[name.substr(buffer_prefix.size())] = {tensor.dtype, tensor.shape,
-                                                    file.text(tensor.bytes)};
-    }
   }
   return buffers;
 }
