@@ -340,8 +340,10 @@ class Optimizer(torch.optim.Optimizer):
         self._set_other_gradients_aside()
         if isinstance(self._update, Kernels):
             self._update.take_state()
-        data = _saving.pack_state(state, self._settings_dict())
-        arrays = _saving.pack_arrays(self._update)
+        have_all_come = self._ranks.meet("save", ascii(os.fspath(folder)))
+        with _launch.together(self._ranks, "save") if have_all_come else contextlib.nullcontext():
+            data = _saving.pack_state(state, self._settings_dict())
+            arrays = _saving.pack_arrays(self._update)
         return self._engine.save(folder, data, keep, keep_every, background, frozen, arrays)
 
     def _set_other_gradients_aside(self) -> None:

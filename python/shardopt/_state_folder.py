@@ -12,6 +12,8 @@ from pathlib import Path
 from shardopt._launch import together
 from shardopt._native import FileError, Ranks
 
+#: The subfolder with the checkpoints of the engine.
+SHARDS = "shardopt"
 _COMPLETE = ".complete"
 
 
@@ -53,8 +55,15 @@ def finish(ranks: Ranks, folder: Path) -> None:
     """Ends the moves, which a crash may have cut short."""
     with together(ranks, "save_state", FileError):
         if ranks.rank == 0 and (folder / _COMPLETE).is_dir():
-            for new in list((folder / _COMPLETE).iterdir()):
-                if (folder / new.name).is_dir():
-                    shutil.rmtree(folder / new.name)
-                new.replace(folder / new.name)
-            (folder / _COMPLETE).rmdir()
+            if (folder / _COMPLETE / SHARDS).exists() and (folder / SHARDS).exists():
+                shutil.rmtree(folder / SHARDS)
+            _merge(folder / _COMPLETE, folder)
+
+
+def _merge(source: Path, target: Path) -> None:
+    if not (source.is_dir() and target.is_dir()):
+        source.replace(target)
+        return
+    for each in list(source.iterdir()):
+        _merge(each, target / each.name)
+    source.rmdir()

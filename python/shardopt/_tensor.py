@@ -341,13 +341,17 @@ def _is_alone(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     sharded = _sharded_in((args, kwargs))
     if not all(each.source.is_lent for each in sharded):
         return False
+
+    def describe(operand: Any) -> str:
+        if isinstance(operand, ShardedTensor):
+            return operand.source.name
+        if isinstance(operand, torch.Tensor):
+            return repr(operand.item()) if operand.dim() == 0 else "tensor"
+        return "device" if isinstance(operand, torch.device) else repr(operand)
+
     with plain_tensors():
-        operands = [
-            each.source.name if isinstance(each, ShardedTensor) else repr(each)
-            for each in tree_leaves((args, kwargs))
-            if not isinstance(each, torch.Tensor) or isinstance(each, ShardedTensor)
-        ]
-    return not sharded[0].source.engine.ranks.meet(str(op), ", ".join(operands))
+        subject = ", ".join(map(describe, tree_leaves((args, kwargs))))
+    return not sharded[0].source.engine.ranks.meet(str(op), subject)
 
 
 def _elementwise(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

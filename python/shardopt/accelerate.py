@@ -22,10 +22,8 @@ from shardopt._optimizer import Optimizer, StepResult
 from shardopt._parameter import param_of
 from shardopt._rules import StepOptions
 from shardopt._settings import ConfigSource
+from shardopt._state_folder import SHARDS
 from shardopt._torch_private import uncompiled
-
-#: In the folder of `save_state`.
-SHARDS = "shardopt"
 
 _PRECISIONS = {"no": "fp32", "fp16": "fp16", "bf16": "bf16"}
 #: What `accelerate launch` makes of a config's deepspeed_config.

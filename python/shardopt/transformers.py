@@ -17,8 +17,8 @@ from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 from shardopt import _gathered, _launch, _settings
 from shardopt._native import FileError, UsageError
 from shardopt._optimizer import Optimizer
+from shardopt._state_folder import SHARDS
 from shardopt.accelerate import (
-    SHARDS,
     Accelerator,
     _ConfigScheduler,
     take_launcher_config,

@@ -82,8 +82,8 @@ def test_one_rank_reads_and_saves_the_last_step(
 
 def come_late(rank, folder):
     model, opt = sharded(torch.optim.AdamW, 3)
+    scaled = model.spare.bias.detach() * torch.tensor(rank + 1)
     time.sleep(2 * rank)
-    scaled = model.spare.bias.detach() * (rank + 1)
     opt.save(folder, state=rank)
     return scaled.tolist(), opt.resume(folder).states
 

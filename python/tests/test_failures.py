@@ -102,6 +102,12 @@ def fail_a_save_state(rank, folder, is_automatic):
     model, opt, scheduler = accelerator.prepare(model, opt, scheduler)
     target = None if is_automatic else folder
 
+    def hook(_, weights, output):
+        os.makedirs(f"{output}/extra", exist_ok=True)
+        weights.clear()
+
+    accelerator.register_save_state_pre_hook(hook)
+
     def step_and_save():
         accelerator.backward(model(torch.ones(256)).square().mean())
         opt.step()
@@ -120,10 +126,11 @@ def fail_a_save_state(rank, folder, is_automatic):
 
 @pytest.mark.parametrize("is_automatic", [False, True])
 def test_a_failed_save_state_leaves_the_last_one_whole(is_automatic, tmp_path):
-    (tmp_path / "notes.txt").touch()
+    (tmp_path / "extra").mkdir()
+    (tmp_path / "extra/notes.txt").touch()
     run(2, fail_a_save_state, str(tmp_path), is_automatic)
     assert len(list(tmp_path.rglob("manifest.json"))) == 1
-    assert (tmp_path / "notes.txt").exists()
+    assert (tmp_path / "extra/notes.txt").exists()
     assert not list(tmp_path.rglob(".*partial"))
 
 

@@ -21,7 +21,7 @@ def train_from(rank, folder, last, options):
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(opt, 10)
     if resumed := opt.resume(folder):
         scheduler.load_state_dict(resumed.state["scheduler"])
-        assert resumed.state["rank"] == (rank if rank < len(resumed.states) else 0)
+        assert resumed.state.get("rank") == (rank if rank < len(resumed.states) else None)
     for step in range(opt.step_count, last):
         train(opt, model, [step], same_data, scheduler)
         model.seen += 1
