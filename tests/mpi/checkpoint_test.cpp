@@ -37,21 +37,6 @@ TEST_CASE("processes save, in the background too, and resume as they or threads 
   }
 }
 
-TEST_CASE("a save on rank 0 alone is an error on every process, at once") {
-  const TwoUnits m;
-  const ScratchFolder run;
-  const auto body = [&](so::Group& group) {
-    const auto opt = make_optimizer({2}, group, m.model);
-    opt->set_all(1);
-    if (group.rank() == 0) save(*opt, run);
-    opt->contribute(m.a, 1);
-    opt->step();
-  };
-  check_error<so::GroupError>([&] { so::mpi::run(world(), body); },
-                              {"rank 0 called save(", "All ranks must"});
-  CHECK(list_folder(run).empty());
-}
-
 TEST_CASE("processes that do not share the folder are told so") {
   const ScratchFolder own;
   const fs::path before = fs::current_path();

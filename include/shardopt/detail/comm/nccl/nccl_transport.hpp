@@ -134,7 +134,11 @@ class NcclTransport final : public AsyncTransport {
   }
 
   void finish(ProcessGroup& /*group*/) override { nccl_.value().finalize(); }
-  void close() noexcept override { nccl_.reset(); }
+  /// The copies of a round that was aborted still use the buffers.
+  void close() noexcept override {
+    nccl_.reset();
+    cudaStreamSynchronize(stream_.get());
+  }
 
  private:
   struct Round {
