@@ -86,7 +86,7 @@ TEST_CASE("resume names another tool's checkpoint, and does not start afresh") {
     const ScratchFolder run;
     fs::create_directories((run / file).parent_path());
     write_file(run / file, "");
-    train({1}, m.model, [&, &tool = tool](TestOptimizer& opt, so::Group&) {
+    train({1}, m.model, [&](TestOptimizer& opt, so::Group&) {
       check_error<so::FileError>([&] { resume(opt, run); }, {tool});
     });
   }

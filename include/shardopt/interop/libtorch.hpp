@@ -28,6 +28,22 @@ struct DescribeOptions {
   std::function<ParamOptions(const std::string& name, const torch::Tensor& param)> param_options{};
 };
 
+namespace detail::libtorch {
+
+/// With what follows from a parameter's tensors, and from the module that owns it.
+inline ParamOptions completed(ParamOptions own, const std::vector<torch::Tensor>& tensors,
+                              const Module& owner) {
+  const torch::Tensor& tensor = tensors.front();
+  own.frozen = own.frozen || std::ranges::none_of(tensors, &torch::Tensor::requires_grad);
+  own.keeps_master = own.keeps_master || (own.frozen && tensor.element_size() > 2);
+  if (is_quantized(tensor))
+    own.type = tensor.scalar_type() == torch::kInt8 ? DType::int8 : DType::uint8;
+  if (!own.type && keeps_statistics(owner)) own.type = DType::fp32;
+  return own;
+}
+
+}  // namespace detail::libtorch
+
 /// Local. The Model of a module. A parameter goes to the innermost unit that encloses it under all
 /// its names, and the module itself is the outermost unit, "(root)". Those of BatchNorm and
 /// InstanceNorm stay fp32, 8-bit integers keep their type, and frozen ones keep their masters.
@@ -57,13 +73,9 @@ inline Model describe(const torch::nn::Module& module, const DescribeOptions& op
     const auto innermost =
         std::find_if(lineage.rbegin(), lineage.rend(),
                      [&](const lt::Module* each) { return units.contains(each); });
-    ParamOptions own =
-        options.param_options ? options.param_options(names.front(), tensor) : ParamOptions();
-    own.frozen = own.frozen || std::ranges::none_of(tensors, &torch::Tensor::requires_grad);
-    own.keeps_master = own.keeps_master || (own.frozen && tensor.element_size() > 2);
-    if (lt::is_quantized(tensor))
-      own.type = tensor.scalar_type() == torch::kInt8 ? DType::int8 : DType::uint8;
-    if (!own.type && lt::keeps_statistics(*lineage.back())) own.type = DType::fp32;
+    const ParamOptions own = lt::completed(
+        options.param_options ? options.param_options(names.front(), tensor) : ParamOptions(),
+        tensors, *lineage.back());
     const ParamId id = model.add_param(units[*innermost], names.front(), tensor.sizes(), own);
     for (auto alias = names.begin() + 1; alias != names.end(); ++alias) model.add_alias(id, *alias);
   }

@@ -139,7 +139,7 @@ class Reader {
 
   void load(const Progress& progress = {}) const {
     for (const Request& request : in_memory_) {
-      const std::int64_t width = dtype_bytes(request.dtype);
+      const std::int64_t width = std::max<std::int64_t>(1, dtype_bytes(request.dtype));
       request.wanted.in_chunks(chunk_bytes / width, [&](Range part) {
         request.consume(part.begin, {request.data + ((part.begin - request.stored.begin) * width),
                                      static_cast<std::size_t>(part.size() * width)});

@@ -100,6 +100,7 @@ class File {
 
   /// Returns once the contents would survive a power cut.
   void sync_and_close() {
+    // NOLINTNEXTLINE(*StdCLibraryFunctions): a closed file is an error like any other
     if (::fsync(descriptor_.get()) != 0) fail_on(path_, "sync");
     if (descriptor_.close() != 0) fail_on(path_, "write");
   }

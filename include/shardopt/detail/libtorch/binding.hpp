@@ -105,9 +105,10 @@ class Binding {
     const double factor = max_norm / (norm + 1e-6);
     for (const ParamId id : model.params()) {
       if (factor >= 1 || model.options(id).frozen) continue;
-      if (const Shard own = engine_->shard(id, slot::gradient); own.size > 0)
+      if (const Shard own = engine_->shard(id, slot::gradient); own.size > 0) {
         at::from_blob(own.data, {own.size}, libtorch::tensor_options(own.type, own.device))
             .mul_(factor);
+      }
     }
     return norm;
   }

@@ -73,9 +73,9 @@ class LentArrays {
 
   ~LentArrays() {
     try {
-      if (is_served())
-        context_.group().tell(
-            {.kind = Notice::Kind::dropped, .to = 0, .optimizer = context_.number()});
+      if (!is_served()) return;
+      context_.group().tell(
+          {.kind = Notice::Kind::dropped, .to = 0, .optimizer = context_.number()});
     } catch (...) {  // NOLINT(bugprone-empty-catch): the group has failed, which frees them
     }
   }
