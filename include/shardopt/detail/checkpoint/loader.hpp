@@ -82,9 +82,10 @@ class Loader {
       const DefaultFloatMode ieee;
       Reader reader(source_.files);
       for (std::size_t param = 0; param < match_.pairs.size(); ++param) {
-        if (state_.is_set(param))
+        if (state_.is_set(param)) {
           want_weight(reader, param,
                       [&, param](const Values& values) { store_weight(param, values); });
+        }
         want_state(reader, param, true);
         if (has_state && !state_.is_frozen(param) && !has_moments(param)) start_training(param);
       }

@@ -74,29 +74,47 @@ inline bool is_whole(const ListedCheckpoint& checkpoint, SaveHistory& history) {
   }
 }
 
+/// The checkpoints that were saved after some other. They are read only if a removal depends on it.
+class Followers {
+ public:
+  explicit Followers(SaveHistory& history) : history_(history) {}
+
+  void add(const ListedCheckpoint& checkpoint, bool is_new) {
+    if (checkpoint.abandoned || checkpoint.damaged ||
+        history_.damaged.contains(checkpoint.order->sequence))
+      return;
+    is_new ? void(++whole_) : void(unchecked_.insert(unchecked_.begin(), &checkpoint));
+  }
+
+  bool are_whole(std::int64_t wanted) {
+    if (whole_ + std::ssize(unchecked_) < wanted) return false;
+    for (; whole_ < wanted && !unchecked_.empty(); unchecked_.pop_back())
+      whole_ += is_whole(*unchecked_.back(), history_) ? 1 : 0;
+    return whole_ >= wanted;
+  }
+
+ private:
+  SaveHistory& history_;
+  std::int64_t whole_ = 0;
+  std::vector<const ListedCheckpoint*> unchecked_;
+};
+
 /// After `step` was saved. Higher steps are not this run's past, and stay.
 inline void prune(const Path& run, std::int64_t step, const Retention& retention,
                   SaveHistory& history) {
   if (!retention.keep) return;
   try_removing(history, [&] {
     const std::vector<ListedCheckpoint> all = checkpoints_in(run);
-    std::int64_t followers = 0;
-    std::vector<const ListedCheckpoint*> unchecked;
+    Followers followers(history);
     for (const ListedCheckpoint& each : std::views::reverse(all)) {
       if (each.step > step) continue;
       const bool stays =
           each.step == step || (retention.keep_every && each.step % *retention.keep_every == 0);
-      if (!stays && followers + std::ssize(unchecked) >= *retention.keep) {
-        for (; followers < *retention.keep && !unchecked.empty(); unchecked.pop_back())
-          followers += is_whole(*unchecked.back(), history) ? 1 : 0;
-        if (followers >= *retention.keep) {
-          try_removing(history, [&] { remove_checkpoint(run, each); });
-          history.verified.erase(each.order->sequence);
-        }
+      if (!stays && followers.are_whole(*retention.keep)) {
+        try_removing(history, [&] { remove_checkpoint(run, each); });
+        history.verified.erase(each.order->sequence);
       }
-      if (each.abandoned || each.damaged || history.damaged.contains(each.order->sequence))
-        continue;
-      each.step == step ? void(++followers) : void(unchecked.insert(unchecked.begin(), &each));
+      followers.add(each, each.step == step);
     }
   });
 }

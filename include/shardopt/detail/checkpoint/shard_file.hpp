@@ -24,9 +24,10 @@ class ShardFile {
       : state_(state), rank_(rank), buffers_(state.read_buffers()) {
     for (std::size_t index = 0; index < state.context.layout.params.size(); ++index)
       add_param(manifest, index);
-    for (const auto& [name, buffer] : buffers_)
+    for (const auto& [name, buffer] : buffers_) {
       add(formatted("{}{}", buffer_prefix, name), {buffer.dtype, buffer.shape},
           read_host(buffer.bytes.data()));
+    }
     for (const auto& [name, bytes] : options.arrays) {
       add(formatted("{}{}", array_prefix, name), {"U8", {std::ssize(bytes)}},
           [data = bytes.data(), copier = HostCopier(state.context.device())](Range wanted,

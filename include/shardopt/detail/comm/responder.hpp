@@ -83,6 +83,7 @@ class Responder {
 
   /// `tell(notice, payload)` sends the replies.
   template <class Tell>
+  // NOLINTNEXTLINE(misc-no-recursion)
   void hear(const Notice& notice, std::span<const std::byte> payload, const Tell& tell) {
     using enum Notice::Kind;
     Notice reply{.kind = answer, .to = notice.from, .ticket = notice.ticket};

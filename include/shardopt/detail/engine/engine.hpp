@@ -147,6 +147,7 @@ class SHARDOPT_STD_LAYOUT Engine {
   /// Local. Makes the parts that reserve memory, and allocates none of it.
   Engine(const Policies& policies, const StageParts& stage, const Model& model,
          const Options& options, const Coordinates& coordinates, const Topology& topology);
+  void require_room(const OpenLease& lease) const;
 
   // The phases of a step.
   void finish_reductions(std::string_view function);

@@ -122,6 +122,14 @@ SHARDOPT_FUNC Engine::~Engine() {
 
 // Leases.
 
+SHARDOPT_FUNC void Engine::require_room(const OpenLease& lease) const {
+  for (const std::size_t segment : context_->layout.units[lease.unit]) {
+    if (needs_weights(lease, segment)) params_->require_room(segment);
+    if (lease.ema) ema_->require_room(segment);
+    if (lease.backward) grads_->require_room(segment);
+  }
+}
+
 SHARDOPT_FUNC OpenLease Engine::open(UnitId unit, OpenLease lease) {
   group().throw_if_failed();
   lease.unit = model().index_of(unit);
@@ -129,11 +137,7 @@ SHARDOPT_FUNC OpenLease Engine::open(UnitId unit, OpenLease lease) {
   state_dict_->require_set(function, unit);
   leases_->require_may_open(lease);
   const std::vector<std::size_t>& segments = context_->layout.units[lease.unit];
-  for (const std::size_t segment : segments) {
-    if (needs_weights(lease, segment)) params_->require_room(segment);
-    if (lease.ema) ema_->require_room(segment);
-    if (lease.backward) grads_->require_room(segment);
-  }
+  require_room(lease);
 
   const ProfilerRange range(context_->device(),
                             lease.backward ? "shardopt backward" : "shardopt forward");

@@ -74,7 +74,7 @@ SHARDOPT_FUNC Shard Engine::shard(ParamId param, std::string_view name) const {
 }
 
 inline void require_size(std::string_view call, const Shard& shard, std::size_t given) {
-  if (static_cast<std::int64_t>(given) != shard.size)
+  if (std::cmp_not_equal(given, shard.size))
     fail("{}: this rank has {} elements, but {} were given", call, shard.size, given);
 }
 

@@ -34,9 +34,10 @@ class WholeReader {
 
   /// With no slot, it reads the weight as leases show it. Chunks come in no fixed order.
   void read(std::size_t param, const Slot* slot, const ChunkFunction& consume) const {
-    if (!is_alone_)
+    if (!is_alone_) {
       return gather_tensor(context_, call_, param, state_.reader(context_.rank, param, slot),
                            consume);
+    }
     for (int shard = 0; shard < context_.shards; ++shard) {
       const ChunkFunction produce = state_.reader(context_.owner_of(shard), param, slot);
       for_each_chunk(context_.layout.piece(param, shard),

@@ -70,7 +70,7 @@ class HostGradShard final : public GradShard {
     std::fill_n(sums, bytes, std::byte{0});
   }
 
- private:
+ protected:
   void measure(std::size_t segment) override {
     const Range own = context_.own_shard(segment);
     Range{0, own.size()}.in_chunks(chunk_, [&](Range chunk) {
@@ -80,6 +80,7 @@ class HostGradShard final : public GradShard {
     });
   }
 
+ private:
   void copy(void* target, const void* source, std::int64_t bytes) const {
     context_.device().copy(target, source, bytes, Stream::offload);
   }

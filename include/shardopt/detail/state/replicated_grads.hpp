@@ -34,9 +34,10 @@ class ReplicatedGrads final : public Grads {
   [[nodiscard]] bool outlive_reduction() const override { return true; }
 
   void require_room(std::size_t segment) const override {
-    if (phases_[segment] == Phase::sent)
+    if (phases_[segment] == Phase::sent) {
       fail("backward({}): an earlier lease in this step was marked last",
            context_.segment_name(segment));
+    }
     if (needs_buffer(segment)) pool_.require_room(segment);
   }
 
@@ -67,9 +68,10 @@ class ReplicatedGrads final : public Grads {
       context_.collectives().drain();
     }
     for (std::size_t segment = 0; segment < phases_.size(); ++segment) {
-      if (phases_[segment] == Phase::empty)
+      if (phases_[segment] == Phase::empty) {
         context_.device().fill(whole_[segment], std::byte{0},
                                bytes(context_, context_.layout.segments[segment]), Stream::trainer);
+      }
       if (phases_[segment] != Phase::sent) reduce(segment, reducer);
     }
     // A step that is refused and tried again must count each contribution once.

@@ -21,6 +21,7 @@ namespace shardopt {
 namespace detail::processes {
 
 /// The Network over a trainer's Transport. A connection starts when it is first used.
+// NOLINTNEXTLINE(misc-multiple-inheritance)
 class OwnNetwork final : public Network, public std::enable_shared_from_this<OwnNetwork> {
  public:
   explicit OwnNetwork(std::shared_ptr<Transport> transport) : transport_(std::move(transport)) {}

@@ -68,6 +68,7 @@ class Tree {
   }
 
   /// `from` is the neighbour that passed it on. Only the first abort is spread.
+  // NOLINTBEGIN(misc-no-recursion): a reply gets no reply
   void route(const Notice& notice, Bytes payload, int from = none) {
     last_notice = Clock::now();
     const bool is_for_all = notice.to == Notice::everyone;
@@ -76,10 +77,12 @@ class Tree {
       if (is_for_all ? rank != from && !is_old : rank == next_hop(notice.to))
         link->send({bytes_of(Header{Kind::notice}), bytes_of(notice), payload});
     }
-    if (is_for_all || notice.to == rank_)
+    if (is_for_all || notice.to == rank_) {
       responder_.hear(notice, payload,
                       [&](const Notice& reply, Bytes bytes) { route(reply, bytes); });
+    }
   }
+  // NOLINTEND(misc-no-recursion)
 
   void receive(int from, Bytes packet) {
     const auto header = take<Header>(packet);
@@ -95,7 +98,8 @@ class Tree {
   [[nodiscard]] int last_relay(int to) const {
     int below = rank_;
     while (below != none && parent(below) != to) below = parent(below);
-    return to == rank_ ? to : below != none ? below : parent(to);
+    if (to == rank_) return to;
+    return below != none ? below : parent(to);
   }
 
  private:

@@ -86,6 +86,7 @@ class ThreadTransport final : public AsyncTransport {
     return true;
   }
 
+  // NOLINTBEGIN(misc-no-recursion): a reply gets no reply
   void tell(const Notice& notice, std::span<const std::byte> payload) override {
     const auto reply = [&](const Notice& its, std::span<const std::byte> bytes) {
       tell(its, bytes);
@@ -95,6 +96,7 @@ class ThreadTransport final : public AsyncTransport {
     for (const auto& each : world_->responders) each->hear(notice, payload, reply);
     wake();
   }
+  // NOLINTEND(misc-no-recursion)
 
   std::shared_ptr<Collectives> connect(ProcessGroup& group, const Call& call, DeviceContext& device,
                                        const CollectivesSpec& spec) override {
