@@ -24,6 +24,7 @@
 #include "shardopt/detail/base/require.hpp"
 #include "shardopt/detail/io/descriptor.hpp"
 
+// NOLINTBEGIN(*StdCLibraryFunctions): in a forked child the descriptor is -1, so that calls fail
 namespace shardopt::detail {
 
 using Path = std::filesystem::path;
@@ -100,7 +101,6 @@ class File {
 
   /// Returns once the contents would survive a power cut.
   void sync_and_close() {
-    // NOLINTNEXTLINE(*StdCLibraryFunctions): a closed file is an error like any other
     if (::fsync(descriptor_.get()) != 0) fail_on(path_, "sync");
     if (descriptor_.close() != 0) fail_on(path_, "write");
   }
@@ -209,3 +209,4 @@ inline void require_plain_name(std::string_view name) {
 }
 
 }  // namespace shardopt::detail
+// NOLINTEND(*StdCLibraryFunctions)
