@@ -19,16 +19,7 @@
 #include "shardopt/model.hpp"
 #include "shardopt/snapshot.hpp"
 
-namespace shardopt::libtorch {
-
-struct DescribeOptions {
-  /// The modules that become units, by name. In "blocks.*", the star is any one part of a name.
-  std::vector<std::string> units{};
-  /// A parameter's own settings. One that requires no gradient is frozen in any case.
-  std::function<ParamOptions(const std::string& name, const torch::Tensor& param)> param_options{};
-};
-
-namespace detail::libtorch {
+namespace shardopt::detail::libtorch {
 
 /// With what follows from a parameter's tensors, and from the module that owns it.
 inline ParamOptions completed(ParamOptions own, const std::vector<torch::Tensor>& tensors,
@@ -42,7 +33,16 @@ inline ParamOptions completed(ParamOptions own, const std::vector<torch::Tensor>
   return own;
 }
 
-}  // namespace detail::libtorch
+}  // namespace shardopt::detail::libtorch
+
+namespace shardopt::libtorch {
+
+struct DescribeOptions {
+  /// The modules that become units, by name. In "blocks.*", the star is any one part of a name.
+  std::vector<std::string> units{};
+  /// A parameter's own settings. One that requires no gradient is frozen in any case.
+  std::function<ParamOptions(const std::string& name, const torch::Tensor& param)> param_options{};
+};
 
 /// Local. The Model of a module. A parameter goes to the innermost unit that encloses it under all
 /// its names, and the module itself is the outermost unit, "(root)". Those of BatchNorm and
