@@ -86,8 +86,7 @@ TEST_CASE("a stalled call is aborted, even if the trainer waits in a sync of its
 
 TEST_CASE("so is one whose peer has thrown, or whose network has failed, and with no timeout") {
   const TwoUnits m;
-  for (const bool throws : {true, false}) {
-    if (!throws && !simulated()) continue;
+  for (const bool throws : simulated() ? std::vector{true, false} : std::vector{true}) {
     std::latch launched(1);
     std::latch ended(1);
     const auto body = [&](TestOptimizer& opt, so::Group& group) {

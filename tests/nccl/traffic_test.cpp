@@ -34,9 +34,10 @@ struct Reductions final : GradientSink {
   template <class Start>
   void run(DeviceContext& on, std::byte* memory, const Start& start) {
     device = &on;
-    for (std::size_t unit = layout.segments.size(); unit-- > 0;)
+    for (std::size_t unit = layout.segments.size(); unit-- > 0;) {
       start(ReduceScatter{memory, so::DType::bf16, layout.segments[unit].trainable_shard, unit,
                           this});
+    }
   }
 
   void receive(std::size_t, Range part, const Sources& sources) override {
