@@ -8,7 +8,7 @@ namespace {
 /// In two pieces, which end at no block.
 so::ImportedArray in_pieces(const Values& values) {
   const std::span bytes = std::as_bytes(std::span(values));
-  return {so::DType::fp32, {bytes.first(4 * 301), bytes.subspan(4 * 301)}};
+  return {so::DType::fp32, {bytes.first(301 * sizeof(float)), bytes.subspan(301 * sizeof(float))}};
 }
 
 struct OtherOptimizer {

@@ -16,9 +16,10 @@ TEST_CASE("a step and the leases follow what a trainer writes to its shards") {
       }
     }
   }
-  for (const int stage : {1, 3})
+  for (const int stage : {1, 3}) {
     check_shards(
         {4, {stage, so::DType::bf16}, {.shard_size = 2}, deferred_machine(WorkOrder::lazy)});
+  }
 }
 
 TEST_CASE("shards are refused where they would mislead") {
