@@ -63,6 +63,17 @@ TEST_CASE("it names a mismatch, an exception and a stall, though it has no code 
   }
 }
 
+TEST_CASE("a rank that fails at once does not end the others' set-up") {
+  for (int run = 0; run < 100; ++run) {
+    std::atomic<int> connected = 0;
+    run_over_queues(3, run % 2 * 3, [&](so::Group& group) {
+      ++connected;
+      group.process_group()->fail("bad config");
+    });
+    REQUIRE(connected == 3);
+  }
+}
+
 TEST_CASE("a rank that fails and ends tells its cause to those that it exchanges tensors with") {
   const TwoUnits m;
   std::latch trained(3);

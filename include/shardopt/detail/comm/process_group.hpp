@@ -90,14 +90,15 @@ class ProcessGroup {
     return static_cast<int>(std::ranges::find(members, rank()) - members.begin());
   }
 
-  /// Local. The group of some of this one's ranks, which `transport` connects.
+  /// Local. The group of some of this one's ranks, which `transport` connects. `join` must follow,
+  /// and cannot fail.
   std::shared_ptr<ProcessGroup> make_child(std::unique_ptr<AsyncTransport> transport,
                                            const std::vector<int>& members) {
     auto child = std::make_shared<ProcessGroup>(std::move(transport));
     child->world_ranks_ = world_ranks(members);
     child->timeout_ = timeout_;
     child->while_waiting = while_waiting;
-    join(*child);
+    family_->groups.reserve(family_->groups.size() + 1);
     return child;
   }
 

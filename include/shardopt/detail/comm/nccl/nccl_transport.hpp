@@ -129,6 +129,7 @@ class NcclTransport final : public AsyncTransport {
     its.rank = group.place_in(members);
     its.size = static_cast<int>(members.size());
     auto child = group.make_child(std::make_unique<NcclTransport>(its, gpu), members);
+    group.join(*child);
     of(*child).nccl_.emplace(share_id(group, call, gpu, members.front()), gpu, *child);
     return child;
   }

@@ -112,7 +112,8 @@ class ProcessTransport final : public AsyncTransport {
     return optimizers_.back();
   }
 
-  /// All that may fail comes before the last barrier.
+  /// All that may fail comes before the last barrier. The child joins only after it, or a rank that
+  /// has gone on and failed there would end that barrier for the others.
   std::shared_ptr<ProcessGroup> split(ProcessGroup& group, const Call& call,
                                       const std::vector<int>& members) override {
     const int tag = take_tags(group, call, 1);
@@ -121,6 +122,7 @@ class ProcessTransport final : public AsyncTransport {
                                            Machine(group, call, members, sharing_), sharing_),
         members);
     group.barrier(call);
+    group.join(*child);
     return child;
   }
 

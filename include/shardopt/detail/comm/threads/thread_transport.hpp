@@ -120,8 +120,10 @@ class ThreadTransport final : public AsyncTransport {
     const auto count = static_cast<int>(members.size());
     const auto made = place == 0 ? std::make_shared<ThreadWorld>(count, world_->signals) : nullptr;
     const auto world = share(group, call, made)[static_cast<std::size_t>(members.front())];
-    return group.make_child(std::make_unique<ThreadTransport>(world, place, placement.cores),
-                            members);
+    auto child =
+        group.make_child(std::make_unique<ThreadTransport>(world, place, placement.cores), members);
+    group.join(*child);
+    return child;
   }
 
   void wake() override {
