@@ -211,7 +211,12 @@ class DynamicOptimizer {
   void lend(std::map<std::string, std::span<const std::byte>> arrays, std::shared_ptr<void> owner) {
     untyped_engine()->lend(std::move(arrays), std::move(owner));
   }
-  /// A copy of one that any rank has lent.
+  /// Lends one more array, which no checkpoint has. Empty `bytes` end that loan.
+  void lend_unsaved(std::string_view name, std::span<const std::byte> bytes,
+                    std::shared_ptr<void> owner) {
+    untyped_engine()->lend_unsaved(name, bytes, std::move(owner));
+  }
+  /// A copy of one that any rank has lent. It is empty if there is none of that name.
   [[nodiscard]] std::string read_lent(int rank, std::string_view name) const {
     return untyped_engine()->read_lent(rank, name);
   }

@@ -68,18 +68,23 @@ void import_state(Optimizer& self, const std::string& origin,
   checkpoint::guarded(checkpoint::import_state, *self.engine, imported, map);
 }
 
+/// A thread of the library's may drop the result, and may not wait for the GIL.
+template <class Arrays>
+std::shared_ptr<void> owner_of(Arrays arrays) {
+  return {new Arrays(std::move(arrays)), [](void* dropped) {
+            const auto free = [](void* held) {
+              delete static_cast<Arrays*>(held);
+              return 0;
+            };
+            if (Py_IsInitialized() == 0) return;
+            PyGILState_Check() != 0 ? free(dropped) : Py_AddPendingCall(free, dropped);
+          }};
+}
+
 void lend(Optimizer& self, std::map<std::string, Bytes> arrays) {
-  using Arrays = decltype(arrays);
   std::map<std::string, std::span<const std::byte>> spans;
   for (const auto& [name, bytes] : arrays) spans[name] = span_of(bytes);
-  // The thread that drops them may not wait for the GIL.
-  std::shared_ptr<void> owner(new Arrays(std::move(arrays)), [](void* dropped) {
-    const auto free = [](void* held) {
-      delete static_cast<Arrays*>(held);
-      return 0;
-    };
-    if (Py_IsInitialized() != 0) Py_AddPendingCall(free, dropped);
-  });
+  std::shared_ptr<void> owner = owner_of(std::move(arrays));
   const nb::gil_scoped_release release;
   self.engine->lend(std::move(spans), std::move(owner));
 }
@@ -153,6 +158,12 @@ void bind_checkpoint(nb::module_& module, nb::class_<Optimizer>& optimizer) {
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def("import_state", import_state)
       .def("lend", lend)
+      .def("lend_unsaved",
+           [](Optimizer& self, std::string_view name, const Bytes& bytes) {
+             self.engine->lend_unsaved(name, span_of(bytes), owner_of(bytes));
+           })
+      .def("end_loan",
+           [](Optimizer& self, std::string_view name) { self.engine->lend_unsaved(name, {}, {}); })
       .def("read_lent",
            [](const Optimizer& self, int rank, std::string_view name) {
              std::string bytes;

@@ -98,11 +98,16 @@ void gather(Ranks& self, std::string_view call, std::string_view subject,
 }
 
 /// Whether all ranks have come to this call. Otherwise each that comes makes it alone.
-bool meet(Ranks& self, std::string_view function, std::string_view subject) {
+bool meet(Ranks& self, std::string_view function, std::string_view subject,
+          std::optional<double> seconds) {
   so::detail::ProcessGroup& group = *self.group.process_group();
   const so::detail::Call call(function, subject,
                               static_cast<std::int64_t>(std::hash<std::string_view>()(subject)));
-  if (!so::detail::Rendezvous::is_joined(group, call)) return false;
+  std::optional<so::detail::Clock::duration> patience;
+  if (seconds)
+    patience =
+        std::chrono::ceil<so::detail::Clock::duration>(std::chrono::duration<double>(*seconds));
+  if (!so::detail::Rendezvous::is_joined(group, call, patience)) return false;
   group.announce(call);
   return true;
 }
@@ -158,7 +163,7 @@ void bind_group(nb::module_& module) {
             self.group.process_group()->announce(so::detail::Call(call, subject));
           },
           WithoutGil())
-      .def("meet", meet, WithoutGil())
+      .def("meet", meet, nb::arg(), nb::arg(), nb::arg("patience") = nb::none(), WithoutGil())
       .def("gather", gather, WithoutGil())
       .def(
           "together",

@@ -127,7 +127,7 @@ void take_over(Optimizer& self, const Optimizer& earlier,
   const so::detail::StateDict& old = earlier.engine->state_dict();
   state.save_history = old.save_history;
   state.job = old.job;
-  state.lent().lend(old.lent().foreign());
+  state.lent().take_over(old.lent());
   state.counts = old.counts;
   state.counts.by_param.clear();
   for (const auto& source : sources)

@@ -119,10 +119,16 @@ TEST_CASE("arrays that the ranks have lent are in a save that one makes alone") 
   train({3, {2}}, m.model, [&](TestOptimizer& opt, so::Group& group) {
     const auto own = std::make_shared<std::string>(static_cast<std::size_t>(group.rank()), 'x');
     opt.engine().lend({{"mine", std::as_bytes(std::span(*own))}}, own);
+    for (const char* name : {"unsaved", "ended"})
+      opt.engine().lend_unsaved(name, std::as_bytes(std::span(*own)), own);
+    opt.engine().lend_unsaved("ended", {}, {});
     opt.set_all(1);
     if (group.rank() != 1) return;
     CHECK(opt.engine().read_lent(2, "mine") == "xx");
+    CHECK(opt.engine().read_lent(2, "unsaved") == "xx");
+    CHECK(opt.engine().read_lent(2, "ended").empty());
     const fs::path folder = save(opt, run);
+    CHECK_THROWS_AS(so::read_saved_array(folder, 2, "unsaved"), so::FileError);
     for (const int rank : {0, 1, 2})
       CHECK(so::read_saved_array(folder, rank, "mine") ==
             std::string(static_cast<std::size_t>(rank), 'x'));

@@ -9,6 +9,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string_view>
 
 #include "shardopt/detail/comm/process_group.hpp"
@@ -20,10 +21,12 @@ class Rendezvous {
   /// Ends the work of a rank that began alone.
   struct AllCame {};
 
-  /// For a quick call. False if this rank must make it alone.
-  static bool is_joined(ProcessGroup& group, const Call& call) {
-    Rendezvous rendezvous(group, call, Notice::Kind::follow);
-    return rendezvous.wait() || !rendezvous.withdraw();
+  /// For a quick call. False if this rank must make it alone. With `patience` it waits just so
+  /// long, even if a rank has acted alone before.
+  static bool is_joined(ProcessGroup& group, const Call& call,
+                        std::optional<Clock::duration> patience = {}) {
+    Rendezvous rendezvous(group, call, patience ? Notice::Kind::offer : Notice::Kind::follow);
+    return rendezvous.wait(patience) || !rendezvous.withdraw();
   }
 
   /// For a long one. True if `work(rendezvous)` has made the call alone. It must `check` often, and
@@ -73,7 +76,7 @@ class Rendezvous {
 
   /// It gives up early if another rank has gone on. It stays longer in company, where all will
   /// probably come.
-  bool wait() {
+  bool wait(std::optional<Clock::duration> patience = {}) {
     using namespace std::chrono_literals;
     const Clock::time_point start = Clock::now();
     for (Clock::duration waited = 1ms;; waited += std::min<Clock::duration>(waited, 100ms)) {
@@ -82,7 +85,7 @@ class Rendezvous {
       const Notice answer = group_.ask({.kind = kind_, .to = 0, .key = key_});
       const Notice other = group_.rank() == 0 ? group_.ask({.to = 1}) : answer;
       if (other.calls > group_.announced() || answer.result == 0) return false;
-      if (waited >= std::min<Clock::duration>(answer.result > 1 ? 30s : 1s, group_.timeout() / 4))
+      if (waited >= std::min(patience.value_or(answer.result > 1 ? 30s : 1s), group_.timeout() / 4))
         return false;
     }
   }

@@ -127,6 +127,8 @@ class SHARDOPT_STD_LAYOUT Engine {
   void write_shard(ParamId param, std::string_view name, std::span<const float> values);
   void publish(std::span<const ParamId> written);
   void lend(std::map<std::string, std::span<const std::byte>> arrays, std::shared_ptr<void> owner);
+  void lend_unsaved(std::string_view name, std::span<const std::byte> bytes,
+                    std::shared_ptr<void> owner);
   [[nodiscard]] std::string read_lent(int rank, std::string_view name) const;
 
   [[nodiscard]] ProcessGroup& group() const;

@@ -137,6 +137,11 @@ SHARDOPT_FUNC void Engine::lend(std::map<std::string, std::span<const std::byte>
   state_dict_->lent().lend({std::move(arrays), std::move(owner)});
 }
 
+SHARDOPT_FUNC void Engine::lend_unsaved(std::string_view name, std::span<const std::byte> bytes,
+                                        std::shared_ptr<void> owner) {
+  state_dict_->lent().lend_unsaved(LentArrays::key_of(name), {bytes, std::move(owner)});
+}
+
 SHARDOPT_FUNC std::string Engine::read_lent(int rank, std::string_view name) const {
   const LentArrays& lent = state_dict_->lent();
   if (rank < 0 || rank >= group().size() || (rank != group().rank() && !lent.is_served()))

@@ -36,22 +36,23 @@ class LentArrays {
     std::shared_ptr<void> owner{};
   };
 
+  /// One that no checkpoint has.
+  struct Unsaved {
+    Bytes bytes{};
+    std::shared_ptr<void> owner{};
+  };
+
   /// Lends one more array, for as long as it lives.
   class Loan {
    public:
     static constexpr Key key = ~Key{0};
 
-    Loan(LentArrays& lent, Bytes bytes) : lent_(lent) { set(bytes); }
+    Loan(LentArrays& lent, Bytes bytes) : lent_(lent) { lent_.lend_unsaved(key, {bytes}); }
     Loan(const Loan&) = delete;
     Loan& operator=(const Loan&) = delete;
-    ~Loan() { set({}); }
+    ~Loan() { lent_.lend_unsaved(key, {}); }
 
    private:
-    void set(Bytes bytes) {
-      const std::lock_guard lock(lent_.server_->mutex);
-      lent_.server_->by_key[key] = bytes;
-    }
-
     LentArrays& lent_;
   };
 
@@ -102,6 +103,19 @@ class LentArrays {
   }
   [[nodiscard]] const Foreign& foreign() const { return server_->foreign; }
 
+  /// Local. An empty one ends the loan, which cannot fail.
+  void lend_unsaved(Key key, Unsaved array) {
+    const std::lock_guard lock(server_->mutex);
+    if (array.bytes.empty() && !server_->unsaved.contains(key)) return;
+    std::swap(server_->unsaved[key], array);
+    if (server_->unsaved[key].bytes.empty()) server_->unsaved.erase(key);
+  }
+  /// Local. All that another optimizer has lent.
+  void take_over(const LentArrays& earlier) {
+    lend(earlier.foreign());
+    for (const auto& [key, array] : earlier.server_->unsaved) lend_unsaved(key, array);
+  }
+
   /// Local. Copies some bytes of any rank's array to the host, and returns the size of the array.
   std::int64_t read(int rank, Key key, Range bytes, std::byte* target) const {
     if (rank == context_.rank) return server_->copy_out(key, bytes, target);
@@ -136,10 +150,16 @@ class LentArrays {
     /// An array that is not there is empty.
     std::int64_t copy_out(Key key, Range bytes, std::byte* target) {
       const std::lock_guard lock(mutex);
-      const Bytes array = key >= named ? by_key[key] : by_param.at(key >> 8U).at(key & 255U);
+      const Bytes array = find(key);
       const Range part = bytes.within({0, std::ssize(array)});
       if (!part.empty()) copy(target, array.data() + part.begin, part.size());
       return std::ssize(array);
+    }
+
+    [[nodiscard]] Bytes find(Key key) const {
+      if (key < named) return by_param.at(key >> 8U).at(key & 255U);
+      if (const auto found = unsaved.find(key); found != unsaved.end()) return found->second.bytes;
+      return by_key.contains(key) ? by_key.at(key) : Bytes();
     }
 
     std::atomic<std::int64_t> steps{0};
@@ -149,6 +169,7 @@ class LentArrays {
     std::vector<std::vector<Bytes>> by_param;
     Foreign foreign;
     std::map<Key, Bytes> by_key;
+    std::map<Key, Unsaved> unsaved;
   };
 
   const RankContext& context_;
