@@ -178,6 +178,18 @@ TEST_CASE("experts belong to their layer's unit, and other nested numbers get a 
   CHECK(command(unet).find("leases all of 'down_blocks.0' at once") != std::string::npos);
 }
 
+TEST_CASE("a head that may be tied is asked about, and --skip leaves tensors out") {
+  const ScratchFolder scratch;
+  write_file(scratch / "table",
+             "wte.weight 50x4\nh.0.weight 4x4\nh.0.cache 7\nlm_head.weight 50x4\n");
+  const std::string plan = fmt::format("plan {} --ranks 2", (scratch / "table").string());
+  CHECK(command(plan).find("If they are tied, give --skip 'lm_head.weight'") != std::string::npos);
+  const auto skipping = command_json(plan + " --skip lm_head.weight --skip cache");
+  CHECK(skipping["parameters"] == (50 * 4) + (4 * 4));
+  CHECK(skipping["notes"].dump().find("tied") == std::string::npos);
+  check_command_fails(plan + " --skip absent", "matches no tensor");
+}
+
 TEST_CASE("stored masks and running statistics are not counted, unless they are frozen") {
   const ScratchFolder folder;
   write_safetensors(folder / "model.safetensors",

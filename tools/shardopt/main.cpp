@@ -51,6 +51,12 @@ std::int64_t parse_size(const char* flag, const std::string& text) {
 class Commands {
  public:
   explicit Commands(CLI::App& app) : app_(app) {
+    // The Python package's command takes this one before it starts us.
+    app_.add_subcommand("launch", "Run an accelerate or DeepSpeed job, sharded by shardopt")
+        ->prefix_command()
+        ->callback([] {
+          throw so::UsageError("launch comes with the Python package. Install it with pip");
+        });
     CLI::App& inspect_command = on_checkpoint("inspect", "Show what a checkpoint holds");
     inspect_command.add_flag("--tensors", list_tensors_, "List every tensor");
     inspect_command.callback([this] { inspect(checkpoint_, list_tensors_, json_); });
@@ -147,7 +153,8 @@ class Commands {
             "Show each rank's memory and traffic. With no stage, compare all (in bf16 by default)");
     command
         .add_option("MODEL", plan_.model,
-                    "A safetensors file, index or folder, or a table of names and shapes")
+                    "A safetensors file, index or folder, or a table of names and shapes. With the "
+                    "Python package, also a Hugging Face model's name or folder")
         ->required();
     add_overrides(command);
     command.add_option("--config", plan_.config,
@@ -162,6 +169,11 @@ class Commands {
     command
         .add_option("--frozen", plan_.grouping.frozen,
                     "Regular expression for frozen tensors; may be repeated")
+        ->allow_extra_args(false);
+    command
+        .add_option("--skip", plan_.grouping.skipped,
+                    "Regular expression for buffers, and for a tied weight's further names; may be "
+                    "repeated")
         ->allow_extra_args(false);
     command
         .add_option(
@@ -197,8 +209,7 @@ class Commands {
 }  // namespace command
 
 int main(int argc, char** argv) try {
-  CLI::App app("Works on checkpoints and configs, and plans memory, with no training job.",
-               "shardopt");
+  CLI::App app("Launches jobs, works on checkpoints and configs, and plans memory.", "shardopt");
   app.set_version_flag("--version", fmt::format("{}.{}.{}", SHARDOPT_VERSION_MAJOR,
                                                 SHARDOPT_VERSION_MINOR, SHARDOPT_VERSION_PATCH));
   app.require_subcommand(1);

@@ -86,6 +86,25 @@ class Pattern {
   bool used_ = false;
 };
 
+bool any_matches(std::vector<Pattern>& patterns, const std::string& name) {
+  return std::ranges::count_if(patterns,
+                               [&](Pattern& each) { return each.find(name).has_value(); }) > 0;
+}
+
+/// A table of a state_dict lists a tied weight under each name. Only its maker knows if it is one.
+void ask_about_tied_head(const so::Model& model, std::vector<std::string>& notes) {
+  for (const so::ParamId head : model.params()) {
+    if (!model.name(head).ends_with("head.weight")) continue;
+    for (const so::ParamId other : model.params()) {
+      if (other == head || model.shape(other) != model.shape(head)) continue;
+      notes.push_back(formatted(
+          "'{0}' has the shape of '{1}', and both are counted. If they are tied, give --skip '{0}'",
+          model.name(head), model.name(other)));
+      return;
+    }
+  }
+}
+
 }  // namespace
 
 bool is_table(const std::string& path) {
@@ -134,6 +153,7 @@ so::Model make_model(const Table& table, const Grouping& grouping,
                      std::vector<std::string>& notes) {
   Pattern unit_pattern(grouping.unit);
   std::vector<Pattern> frozen_patterns(grouping.frozen.begin(), grouping.frozen.end());
+  std::vector<Pattern> skip_patterns(grouping.skipped.begin(), grouping.skipped.end());
   so::Model model;
   std::map<std::string, so::UnitId> units;
   std::vector<std::string_view> buffers;
@@ -143,8 +163,8 @@ so::Model make_model(const Table& table, const Grouping& grouping,
       fail("the name '{}' is longer than {} bytes", shortened(name), max_name_bytes);
     if (model.find(name)) fail("'{}' is listed twice", name);
     std::string unit = unit_pattern.find(name).value_or("");
-    bool frozen = false;
-    for (Pattern& pattern : frozen_patterns) frozen = pattern.find(name) || frozen;
+    const bool frozen = any_matches(frozen_patterns, name);
+    if (any_matches(skip_patterns, name)) continue;
     if (!frozen && is_buffer(name, shape)) {
       buffers.push_back(name);
       continue;
@@ -154,12 +174,16 @@ so::Model make_model(const Table& table, const Grouping& grouping,
       if (nested.empty() && number_ends(name).size() > 1) nested = unit;
     }
     if (!units.contains(unit)) units[unit] = model.add_unit(unit);
-    model.add_param(units[unit], name, shape, {.frozen = frozen || table.frozen.contains(name)});
+    so::ParamOptions options;
+    options.frozen = frozen || table.frozen.contains(name);
+    model.add_param(units[unit], name, shape, options);
   }
   if (units.empty()) fail("the model file lists no tensors that could be parameters");
   unit_pattern.require_used();
   for (const Pattern& pattern : frozen_patterns) pattern.require_used();
+  for (const Pattern& pattern : skip_patterns) pattern.require_used();
 
+  ask_about_tied_head(model, notes);
   notes.insert(notes.end(), table.notes.begin(), table.notes.end());
   if (!buffers.empty()) {
     notes.push_back(

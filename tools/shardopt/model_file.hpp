@@ -21,6 +21,8 @@ struct Grouping {
   /// Tensors whose names give the same match, or the same first group, are one unit.
   std::string unit{};
   std::vector<std::string> frozen{};
+  /// Tensors that are no parameters of their own: buffers, and further names of a tied weight.
+  std::vector<std::string> skipped{};
 };
 
 /// Where the pattern does not apply, a unit is a name up to its last number before any experts, or
