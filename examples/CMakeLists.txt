@@ -29,6 +29,7 @@ shardopt_add_program(train_gpt
 target_compile_definitions(train_gpt PRIVATE SHARDOPT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # The time goes in layers.cpp. The rest should compile fast.
 target_compile_options(train_gpt PRIVATE -O1)
+set_target_properties(train_gpt PROPERTIES UNITY_BUILD ON)
 set_source_files_properties(gpt/flags.cpp PROPERTIES COMPILE_OPTIONS -O0)
 set_source_files_properties(gpt/layers.cpp PROPERTIES COMPILE_OPTIONS -O3)
 # Eigen picks its vectors when it is compiled. All of the program's files get the same ones, as they

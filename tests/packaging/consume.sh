@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: consume.sh BUILD_FOLDER tarball|deb|fetch|subdirectory|bare|components
+# Usage: consume.sh BUILD_FOLDER tarball|deb|subproject|bare|components
 # A project outside the checkout gets shardopt in that way, and trains the quickstart.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
@@ -93,8 +93,13 @@ deb() {
   ! has cuda || fails_with "shardopt::cuda needs" configure -DCOMPONENTS=cuda
 }
 
-# With clang, and no package but the core's and Eigen. What it then installs lacks the rest.
-fetch() {
+# By FetchContent, first with no package but the core's and Eigen. What it then installs lacks the rest.
+subproject() {
+  configure -DSOURCE_FOLDER="$root"
+  check_subproject
+  [[ $(ninja -C out -n -v) != *libshardopt_cuda.a* ]]
+  rm -r out
+
   mkdir repository
   git -C "$root" ls-files -z --cached --others --exclude-standard |
     tar -C "$root" --null -T - -c | tar -x -C repository
@@ -102,7 +107,7 @@ fetch() {
   git -C repository add .
   git -C repository -c user.name=test -c user.email=test@localhost commit -qm "The working tree"
   mapfile -t flags < <(hidden MPI CUDAToolkit LibTorch doctest benchmark CLI11 nlohmann_json yaml-cpp)
-  CXX=clang++-19 configure -DGIT_URL="file://$work/repository" -DSHARDOPT_INSTALL=ON "${flags[@]}"
+  configure -DGIT_URL="file://$work/repository" -DSHARDOPT_INSTALL=ON "${flags[@]}"
   cmake --build out -j 1
   learns out/quickstart
   check_subproject
@@ -114,25 +119,20 @@ fetch() {
   fails_with "SHARDOPT_NCCL needs CUDA" configure -DSHARDOPT_NCCL=ON
   fails_with "SHARDOPT_CUDA needs nvcc" configure -DSHARDOPT_CUDA=ON
   fails_with "find_package for module MPI called with REQUIRED" configure -DSHARDOPT_NCCL=OFF -DSHARDOPT_CUDA=OFF -DSHARDOPT_MPI=ON
-  rm -r out
-  for component in mpi cuda nccl; do
-    fails_with "built without the component '$component'. It has: shardopt, eigen" \
-      configure -DCMAKE_PREFIX_PATH="$work/prefix" -DCOMPONENTS=$component
-  done
-}
 
-# With g++, MPI, and CUDA without NCCL.
-subdirectory() {
-  configure -DSOURCE_FOLDER="$root" -DSHARDOPT_NCCL=OFF
-  cmake --build out -j 1
-  learns out/quickstart
-  check_subproject
-  [[ -z $(find out -name 'libshardopt_cuda.a') ]]
-  configure -DCOMPONENTS="$(grep -xE 'cuda|mpi' "$build/components.txt" | paste -sd ';')"
+  # The same build, with MPI, and CUDA without NCCL.
+  configure -U 'CMAKE_DISABLE_FIND_PACKAGE_*' -DSHARDOPT_{MPI,CUDA}=AUTO -DSHARDOPT_INSTALL=OFF \
+    -DCOMPONENTS="$(grep -xE 'cuda|mpi' "$build/components.txt" | paste -sd ';')"
   cmake --build out -j 1
   ! has mpi || mpirun --oversubscribe -np 2 out/use_mpi
   for text in "peer reads work" "need NCCL, and shardopt was built without it"; do
     ! has cuda || fails_with "$text" on_simulator out/use_cuda
+  done
+
+  rm -r out
+  for component in mpi cuda nccl; do
+    fails_with "built without the component '$component'. It has: shardopt, eigen" \
+      configure -DCMAKE_PREFIX_PATH="$work/prefix" -DCOMPONENTS=$component
   done
 }
 
@@ -173,8 +173,7 @@ components() {
 case $way in
   tarball) tarball ;;
   deb) deb ;;
-  fetch) fetch ;;
-  subdirectory) subdirectory ;;
+  subproject) subproject ;;
   bare) bare ;;
   components) components ;;
   *) false ;;
