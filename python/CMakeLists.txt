@@ -26,9 +26,10 @@ if(shardopt_with_nccl)
   target_sources(shardopt_python PRIVATE src/nccl.cpp)
 endif()
 
-install(TARGETS shardopt_python LIBRARY DESTINATION shardopt COMPONENT python)
-# The wheel brings these along, under the names that the module asks for.
-foreach(library IN ITEMS hwy::hwy ${shardopt_yaml_target})
+set_target_properties(shardopt_command PROPERTIES INSTALL_RPATH $ORIGIN)
+install(TARGETS shardopt_python shardopt_command DESTINATION shardopt COMPONENT python)
+# The wheel brings these along, under the names that the module and the command ask for.
+foreach(library IN ITEMS fmt::fmt hwy::hwy ${shardopt_yaml_target})
   get_target_property(kind ${library} TYPE)
   if(kind STREQUAL SHARED_LIBRARY)
     install(FILES $<TARGET_FILE:${library}> DESTINATION shardopt

@@ -2,7 +2,7 @@
 # a failed build's output.
 set(missing)
 foreach(entry IN ITEMS fmt:libfmt-dev hwy:libhwy-dev Eigen3:libeigen3-dev nlohmann_json:nlohmann-json3-dev
-    xxHashHeader:libxxhash-dev yaml-cpp:libyaml-cpp-dev)
+    xxHashHeader:libxxhash-dev yaml-cpp:libyaml-cpp-dev CLI11:libcli11-dev)
   string(REPLACE : ";" entry ${entry})
   list(POP_FRONT entry package)
   find_package(${package} QUIET)

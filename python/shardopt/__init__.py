@@ -5,6 +5,9 @@ opt.backward(model(**batch).loss)
 opt.step()
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from shardopt import _native
 from shardopt._native import (
     DeviceError,
@@ -15,8 +18,10 @@ from shardopt._native import (
     MemoryError,
     UsageError,
 )
-from shardopt._optimizer import Memory, Optimizer, Resumed, StepResult, Timings
-from shardopt._shard import shard
+
+if TYPE_CHECKING:
+    from shardopt._optimizer import Memory, Optimizer, Resumed, StepResult, Timings
+    from shardopt._shard import shard
 
 __version__ = _native.version
 __all__ = [
@@ -34,3 +39,17 @@ __all__ = [
     "UsageError",
     "shard",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """PyTorch is imported late, since a launched script may first set its environment."""
+    if name in ("accelerate", "lightning", "transformers"):
+        return importlib.import_module(f"shardopt.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module 'shardopt' has no attribute '{name}'")
+    module = importlib.import_module(f"shardopt._{'shard' if name == 'shard' else 'optimizer'}")
+    return getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

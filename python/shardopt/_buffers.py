@@ -38,7 +38,7 @@ _TYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
 }
-_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+NAMES = {dtype: name for name, dtype in _TYPES.items()}
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -49,7 +49,7 @@ def pack(buffer: torch.Tensor) -> tuple[str, list[int], bytes, bool]:
     data = bytearray(dense.numel() * dtype.itemsize)
     if data:
         torch.frombuffer(data, dtype=dtype).copy_(dense.detach().flatten())
-    return _NAMES[dtype], list(dense.shape), bytes(data), isinstance(buffer, nn.Parameter)
+    return NAMES[dtype], list(dense.shape), bytes(data), isinstance(buffer, nn.Parameter)
 
 
 class Buffers:

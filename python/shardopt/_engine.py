@@ -1,6 +1,9 @@
 """The C++ engine, and what must happen between a touch of its shards and its next call."""
 
-from collections.abc import Iterable
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -13,7 +16,7 @@ from shardopt import _native
 from shardopt._torch_private import plain_tensors
 
 if TYPE_CHECKING:
-    from shardopt._sources import Source
+    from shardopt._sources import Owned, Source
 
 
 class Engine:
@@ -23,21 +26,40 @@ class Engine:
     #: True within any optimizer's `step`, where every rank computes the same. New tensors are then
     #: sharded, and written weights are published together.
     is_updating = False
+    #: True within an operator or a pass that the other ranks have not come to.
+    is_alone = False
     _unpublished: ClassVar[dict["Engine", None]] = {}
+    _counts: ClassVar[Counter[_native.Ranks]] = Counter()
 
     def __init__(self, ranks: _native.Ranks, stage: int, device: torch.device) -> None:
         self.ranks = ranks
         self.stage = stage
         self.device = device
+        Engine._counts[ranks] += 1
+        #: The same on all ranks.
+        self.number = Engine._counts[ranks]
         #: Grows whenever the engine changes weights or state.
         self.version = 0
         self.shows_ema = False
         self.free_leases = 0
         #: Whole copies whose memory a user has, with their checksums at that time.
         self.exposed: dict[Source, tuple[torch.Tensor, int]] = {}
+        #: Copies of this rank's shards, which a checkpoint of PyTorch's is loaded into.
+        self.staged: dict[Source, torch.Tensor] = {}
+        #: Weights and moments of which this rank has a private copy.
+        self.written_alone: dict[Source, None] = {}
+        #: The clones that other ranks can read, and the names of those that are no longer in use.
+        self.clones: weakref.WeakSet[Owned] = weakref.WeakSet()
+        self.dropped_clones: list[str] = []
+        self.clones_made = 0
         #: Whether no rank has work under way. Only what all ranks do may change it.
         self._is_idle = False
         self._written: set[int] = set()
+
+    @property
+    def has_collective_leases(self) -> bool:
+        """For a forward pass."""
+        return self.ranks.size > 1 and (self.stage == 3 or self.shows_ema)
 
     def open(self, unit: int, backward: bool = False) -> _native.Lease:
         self.publish()
@@ -50,6 +72,27 @@ class Engine:
     def close(self, lease: _native.Lease, abandoned: bool = False) -> None:
         self.free_leases += 1
         lease.close(abandoned)
+
+    def meet(self, call: str, subject: str, patience: float | None = None) -> bool:
+        """Whether all ranks come to this call. Otherwise each that comes must make it alone."""
+        if Engine.is_alone or not self.ranks.meet(call, f"{subject} of {self.number}", patience):
+            return False
+        self.end_loans()
+        return True
+
+    def end_loans(self) -> None:
+        """For a moment at which no rank reads alone."""
+        while self.dropped_clones:
+            self.native.end_loan(self.dropped_clones.pop())
+
+    @staticmethod
+    @contextlib.contextmanager
+    def alone() -> Iterator[None]:
+        was, Engine.is_alone = Engine.is_alone, True
+        try:
+            yield
+        finally:
+            Engine.is_alone = was
 
     def wait(self, name: str) -> None:
         """Collective. Before the shard of `name` is read or written."""
@@ -86,10 +129,15 @@ class Engine:
 
     def flush(self) -> None:
         """Gives the engine all that users have written."""
-        for source in list(self.exposed):
+        for source in [*self.staged, *self.exposed]:
             source.take_exposed()
-            del self.exposed[source]
+            self.exposed.pop(source, None)
         self.publish()
+
+    def commit(self) -> None:
+        """Collective if this rank has written alone. All ranks must then have written the same."""
+        for source in list(self.written_alone):
+            source.commit()
 
     def note_changed(self) -> None:
         self.version += 1

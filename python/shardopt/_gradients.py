@@ -90,6 +90,10 @@ class Gradients:
     def _plain_factor(self) -> float:
         return 1 / (self.engine.ranks.size * self.share * self.loss_scale)
 
+    def follow(self, params: list[Param]) -> None:
+        self.params = params
+        self._has_carried = any(param.carried for param in params)
+
     def of(self, param: Param) -> torch.Tensor | None:
         if not param.has_gradient:
             return None

@@ -96,6 +96,14 @@ def rules_of(optimizer: torch.optim.Optimizer) -> list[str] | None:
     return [group["rule"] for group in groups] if is_in_range else None
 
 
+def as_in_pytorch(group: Group) -> Group:
+    """With the keys that PyTorch's class for the rule has, so that each loads the other's."""
+    kinds = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+    kind = kinds.get(group["rule"])
+    usual = kind([{"params": []}]).defaults if kind else {}
+    return usual | {key: value for key, value in group.items() if key != "rule"}
+
+
 def as_groups(params: Iterable[Any]) -> list[Group]:
     """From what an optimizer of PyTorch's takes. The dictionaries stay the same objects."""
     if isinstance(params, torch.Tensor | set | dict):

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from shardopt._parameter import param_of
 from shardopt._params import Unit
 from shardopt._passes import Entry, Passes
 from shardopt._tensor import ShardedTensor
@@ -67,14 +66,18 @@ class Hooks:
             self._attach_entry(entry)
             entry.layers = _layers_of(entry.module, entries) if engine.ranks.size > 1 else []
         for _, module in walk(roots):
-            if any(each in division.params for each in own_parameters(module).values()):
-                hook = _Attached(self._fill_state_dict)
+            specs = [division.params.get(each) for each in own_parameters(module).values()]
+            if any(spec and len(spec.names) > 1 for spec in specs):
+                hook = _Attached(self._tie_state_dict)
                 self._handles.append(module.register_state_dict_post_hook(hook))
             if engine.ranks.size > 1 and engine.stage == 3 and hasattr(module, "generate"):
-                self._set(module, _IN_STEP, _Flag(lambda: not self._passes.is_gathered, False))
+                self._set(module, _IN_STEP, _Flag(self._generate_together, False))
         for root in roots.values():
             if not hasattr(root, "no_sync"):
                 self._set(root, "no_sync", _Attached(self._no_sync, contextlib.nullcontext))
+
+    def _generate_together(self) -> bool:
+        return not self._passes.is_gathered and self._passes.engine.meet("generate", "")
 
     def remove(self) -> None:
         while self._handles:
@@ -95,18 +98,15 @@ class Hooks:
             entry.module.register_forward_hook(after, prepend=True, always_call=True),
         ]
 
-    def _fill_state_dict(self, module: nn.Module, state: Any, prefix: str, _: Any) -> None:
-        """Gathers the entries, so that a rank can save them alone. Tied weights share theirs."""
-        for name, tensor in own_parameters(module).items():
-            param, entry = param_of(tensor), state.get(prefix + name)
-            if param is None or not isinstance(entry, ShardedTensor) or self._passes.is_gathered:
-                continue
-            for other in state.values() if len(param.names) > 1 else ():
-                if isinstance(other, ShardedTensor) and other.source is entry.source:
-                    entry = state[prefix + name] = other
-                    break
-            if param.engine.native.is_set(param.index):
-                entry.prefetch()
+    def _tie_state_dict(self, module: nn.Module, state: Any, prefix: str, _: Any) -> None:
+        """Tied weights share their entry, so that it is gathered and saved once."""
+        for name in own_parameters(module):
+            if isinstance(entry := state.get(prefix + name), ShardedTensor):
+                state[prefix + name] = next(
+                    other
+                    for other in state.values()
+                    if isinstance(other, ShardedTensor) and other.source is entry.source
+                )
 
 
 def _layers_of(module: nn.Module, entries: dict[nn.Module, Entry]) -> list[list[Entry]]:

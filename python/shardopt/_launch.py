@@ -40,7 +40,20 @@ def start_torch_distributed() -> None:
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
 
 
-def default_device(params: list[torch.nn.Parameter]) -> torch.device:
+def select_device(
+    given: torch.device | str | None, params: list[torch.nn.Parameter]
+) -> torch.device:
+    device = _default_device(params) if given is None else torch.device(given)
+    if device.type == "cpu":
+        return torch.device("cpu")  # accelerate's has an index, which tensors do not.
+    if device.type == "cuda":
+        if device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        torch.cuda.set_device(device)
+    return device
+
+
+def _default_device(params: list[torch.nn.Parameter]) -> torch.device:
     """The GPU that the model is on, or else this rank's, or else the CPU."""
     for param in params:
         if param.is_cuda:

@@ -113,7 +113,8 @@ def _fits(values: torch.Tensor, dtype: torch.dtype) -> bool:
 class Held:
     """A parameter's shards in an engine that is about to be replaced. They keep it alive."""
 
-    index: int
+    #: None if only the weight goes on.
+    index: int | None
     slots: dict[str, Owned] = field(default_factory=dict)
 
     @staticmethod
@@ -123,6 +124,11 @@ class Held:
             slot = Slot(param, name)
             held.slots[name] = Owned(slot, slot.stored())
         return held
+
+    @staticmethod
+    def weight_of(param: Param) -> "Held":
+        slot, is_set = Slot(param, "master"), param.engine.native.is_set(param.index)
+        return Held(None, {"master": Owned(slot, slot.stored())} if is_set else {})
 
     def restore(self, param: Param, has_ema: bool) -> None:
         """Collective. The engine must then publish the master, if there is one."""

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -35,9 +35,18 @@ class ShardedModel:
         settings: Settings,
         ranks: _native.Ranks,
         device: torch.device,
+        expects_gradients: bool = True,
     ) -> None:
-        """Collective. Rank 0's weights and buffers win. A group with no "rule" has no kernel."""
+        """Collective, and `take_buffers` must follow. Rank 0's weights win.
+
+        A group with no "rule" has no kernel. Parameters that another model has sharded move here,
+        which ends that one.
+        """
         self.roots = roots
+        #: False while no optimizer has it, so that `shard` may take it over.
+        self.has_optimizer = False
+        self._has_ended = False
+        self._expects_gradients = expects_gradients
         self.settings = settings
         self.engine = Engine(ranks, settings.stage, device)
         self.passes = Passes(self, self.engine, settings.autocast)
@@ -58,10 +67,13 @@ class ShardedModel:
         self._buffers_may_differ = False
         self._unset: list[Param] = []
 
-        self.lay_out()
+        self._lay_out(set(), _owners_of(roots))
+
+    def take_buffers(self) -> None:
+        """Collective. Rank 0's win."""
         self.buffers.materialize()
         self.buffers.follow_rank_0(with_params=True)
-        self.buffers.move_to(device)
+        self.buffers.move_to(self.engine.device)
         self.note_new_weights()
 
     def find(self, param: str | nn.Parameter) -> Param:
@@ -113,7 +125,8 @@ class ShardedModel:
         group_of, shown_dtypes = {}, {}
         for tensor, spec in division.params.items():
             old = self.by_tensor.get(tensor)
-            is_expected = tensor.requires_grad and (spec.chain[0] in in_use or not listed)
+            is_in_use = spec.chain[0] in in_use or (not listed and self._expects_gradients)
+            is_expected = tensor.requires_grad and is_in_use
             if is_expected or tensor in wanted or (old is not None and old.is_trained):
                 group_of[tensor] = listed.get(tensor, len(groups))
             is_narrow = (
@@ -125,11 +138,16 @@ class ShardedModel:
         ruled = {index: group for index, group in enumerate(groups) if "rule" in group}
         return Plan(division, ruled, group_of, shown_dtypes)
 
-    @plain_tensors()
     def lay_out(self, wanted: set[nn.Parameter] | None = None) -> None:
         """Collective. If there is no room for the new engine beside the old, nothing changes."""
+        self._lay_out(wanted or set(), [each for each in _owners_of(self.roots) if each is not self])
+
+    @plain_tensors()
+    def _lay_out(self, wanted: set[nn.Parameter], others: list["ShardedModel"]) -> None:
         engine, ranks, has_ema = self.engine, self.engine.ranks, self.settings.options.ema.decay > 0
-        engine.flush()
+        for each in [self, *others]:
+            each.engine.flush()
+            each.engine.commit()
         for _, module in walk(self.roots):
             for tensor in own_parameters(module).values():
                 if isinstance(tensor, ShardedTensor):  # A parameter made of a clone.
@@ -137,14 +155,14 @@ class ShardedModel:
                         tensor, nn.Parameter(tensor.whole(), tensor.requires_grad)
                     )
         with together(ranks, "shard"):
-            plan = self._plan(wanted or set())
+            plan = self._plan(wanted)
             specs = plan.division.params
             new = [tensor for tensor in specs if param_of(tensor) is None]
-            _require_own(plan, self.by_tensor)
+            _require_own(plan, self)
             if ranks.rank == 0:
                 plan.require_usable(new)
-        if self.params:
-            engine.native.wait_for_save()
+        for each in [self, *others] if self.params else others:
+            each.engine.native.wait_for_save()
         native = plan.make_engine(ranks, self.settings)
 
         self.gradients.set_aside(self.params)
@@ -154,13 +172,17 @@ class ShardedModel:
             if param.tensor in specs and param.tensor.shape == param.shape:
                 held[param.tensor] = Held.of(param, has_ema)
             elif not param.is_released:
-                param.release(param.weight.whole_copy().view(param.shape))
+                _release(param)
             if param.is_released and param.tensor in held:
                 held[param.tensor].slots.pop("master", None)
         if self.params:
             sources = [held[each].index if each in held else None for each in specs]
             native.take_over(engine.native, sources)
+        for other in others:
+            held |= other._hand_over(plan, self.passes)
         self._bind(plan, native, new)
+        for clone in [clone for other in others for clone in other.engine.clones]:
+            clone.lend_through(engine)
 
         native.synchronize()
         restored = [each for each in self.params if each.tensor in held]
@@ -171,6 +193,24 @@ class ShardedModel:
         self._hooks.attach(self.roots, plan.division, self.units)
         self._laid_out = self._structure(), self._grouping()
         self.plan = plan
+
+    def _hand_over(self, plan: Plan, passes: Passes) -> dict[nn.Parameter, Held]:
+        """Collective. Weights and gradients move. Those that the plan lacks become ordinary."""
+        self.passes.settle("shard")
+        self._hooks.remove()
+        self._has_ended = True
+        self.gradients.set_aside(self.params)
+        present = [param for param in self.params if not param.is_released]
+        held = {each.tensor: Held.weight_of(each) for each in present}
+        for param in present:
+            if param.tensor not in plan.division.params:
+                _release(param)
+        for param in self.params:
+            param.leave()
+            param.join(passes)
+        _exit.engines.discard(self.engine)
+        del self.engine.native
+        return held
 
     def _bind(self, plan: Plan, native: _native.Optimizer, new: list[nn.Parameter]) -> None:
         engine, is_root = self.engine, self.engine.ranks.rank == 0
@@ -203,7 +243,8 @@ class ShardedModel:
             self.params.append(param)
         self.by_name = {name: param for param in self.params for name in param.names}
         self.by_tensor = {param.tensor: param for param in self.params}
-        self.gradients.params = self.params
+        self._elements = sum(param.shape.numel() for param in self.params)
+        self.gradients.follow(self.params)
         self.gradients.rounds_sums = (
             engine.stage < 2
             and self.settings.options.accumulation_steps == 1
@@ -211,21 +252,12 @@ class ShardedModel:
         )
         self.passes.widens_outputs = any(param.is_narrow for param in self.params)
 
-    def release(self) -> None:
-        """Collective. Makes the modules ordinary ones again."""
-        self.require_ready("release")
-        self._hooks.remove()
-        with plain_tensors():
-            for param in self.params:
-                param.release(param.weight.whole_copy().view(param.shape))
-        for param in self.params:
-            param.leave()
-
     # Around the passes.
 
-    def before_forward(self, entry: Entry) -> None:
+    def before_forward(self, entry: Entry) -> bool:
+        """False if this rank must run it alone."""
         if self.passes.is_gathered:
-            return
+            return True
         self.require_values()
         stream = self._stream
         if stream is not None and torch.cuda.current_stream(stream.device) != stream:
@@ -235,9 +267,24 @@ class ShardedModel:
         self.engine.flush()
         # As DDP does: before each training pass, and before the first pass after one.
         is_training = torch.is_grad_enabled() and entry.module.training
-        if entry.is_root and self._syncs_gradients and (is_training or self._buffers_may_differ):
+        syncs = entry.is_root and self._syncs_gradients and (is_training or self._buffers_may_differ)
+        if is_training and not Engine.is_alone:
+            self.engine.commit()
+        elif not self._meet_for(entry, syncs):
+            return False
+        if syncs:
             self._sync_buffers()
         self._buffers_may_differ |= is_training
+        return True
+
+    def _meet_for(self, entry: Entry, syncs_buffers: bool) -> bool:
+        name = entry.units[0].name if entry.units else ""
+        if self.engine.has_collective_leases:
+            # A rank waits about as long as it would take to read the model alone.
+            return self.engine.meet("forward", name, min(0.1 + self._elements * 4 / 1e9, 10))
+        if syncs_buffers and not self.buffers.is_empty():
+            return self.engine.meet("forward", name)
+        return True
 
     def _sync_buffers(self) -> None:
         self._buffers_may_differ = False
@@ -295,8 +342,11 @@ class ShardedModel:
         """Collective if the user has changed the model."""
         if self.passes.is_gathered:
             raise UsageError(f"{call} cannot be called inside `with opt.gathered():`")
+        if self._has_ended:
+            raise UsageError(f"{call}: the model has been sharded again, for another optimizer")
         self.passes.settle(call)
         self.engine.flush()
+        self.engine.commit()
         self.refresh()
 
     def require_values(self) -> None:
@@ -312,6 +362,7 @@ class ShardedModel:
 
     def note_step(self, updated: list[Param]) -> None:
         self.note_new_weights(updated)
+        self.engine.end_loans()
         if self._buffers_may_differ:
             self._sync_buffers()
         self.widen()
@@ -354,12 +405,30 @@ class ShardedModel:
         torch.clear_autocast_cache()
 
 
-def _require_own(plan: Plan, known: dict[torch.Tensor, Param]) -> None:
+def owner_of(tensor: torch.Tensor) -> ShardedModel | None:
+    param = param_of(tensor)
+    return None if param is None else cast(ShardedModel, param.passes.owner)
+
+
+def _owners_of(roots: dict[str, nn.Module]) -> list[ShardedModel]:
+    owners = (owner_of(each) for root in roots.values() for each in root.parameters())
+    return [each for each in dict.fromkeys(owners) if each is not None]
+
+
+def _release(param: Param) -> None:
+    """One that never had values becomes empty."""
+    if param.engine.native.is_set(param.index):
+        param.release(param.weight.whole_copy().view(param.shape))
+    else:
+        param.release(torch.empty(0, dtype=param.dtype, device=param.engine.device))
+
+
+def _require_own(plan: Plan, model: ShardedModel) -> None:
     starts: dict[tuple[torch.device, int], str] = {}
     for tensor, spec in plan.division.params.items():
         name = spec.names[0]
-        if param_of(tensor) is not None:
-            if tensor not in known:
+        if (owner := owner_of(tensor)) is not None:
+            if owner is not model and owner.has_optimizer:
                 raise UsageError(f"'{name}' is sharded already")
         elif not tensor.is_meta:
             other = starts.setdefault((tensor.device, tensor.data_ptr()), name)

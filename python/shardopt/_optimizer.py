@@ -20,12 +20,12 @@ from shardopt import (
     _launch,
     _native,
     _saving,
-    _state,
 )
 from shardopt._engine import Engine
 from shardopt._model import ShardedModel
 from shardopt._native import UsageError
 from shardopt._rules import Kernels, OwnStep, StepOptions
+from shardopt._tensor import ShardedTensor
 from shardopt._torch_private import note_step, replace_step
 
 StrPath = str | os.PathLike[str]
@@ -93,6 +93,7 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, model: ShardedModel, holder: torch.optim.Optimizer) -> None:
         """`holder` has the param groups and the state. It may be the user's own optimizer."""
         self._model = model
+        model.has_optimizer = True
         self._ranks = model.engine.ranks
         self._settings = model.settings
         self._holder = holder
@@ -209,7 +210,8 @@ class Optimizer(torch.optim.Optimizer):
                 "a parameter of the optimizer has a gradient, but is no longer in the model"
             )
         rates = [group["lr"] for group in self.param_groups] if self._peak_rates else None
-        if rates is not None and rates != self._scheduled_rates():
+        # With rates of 0, torch.distributed.checkpoint makes an optimizer create its state.
+        if rates is not None and any(rates) and rates != self._scheduled_rates():
             raise UsageError(
                 "the config has a scheduler, and something else has changed the rate too. "
                 "Keep one of the two"
@@ -285,6 +287,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def master_weight(self, param: str | nn.Parameter) -> torch.Tensor:
         """A whole fp32 copy on the CPU."""
+        if (written := (found := self._model.find(param)).weight.private) is not None:
+            return written.to(torch.float32, copy=True).view(found.shape)
         return self._whole(_native.Optimizer.master_weight, param)
 
     def ema_weight(self, param: str | nn.Parameter) -> torch.Tensor:
@@ -294,12 +298,14 @@ class Optimizer(torch.optim.Optimizer):
     def moment(self, param: str | nn.Parameter, name: str) -> torch.Tensor:
         """A whole fp32 copy of a moment, such as "exp_avg", on the CPU."""
         if isinstance(self._update, Kernels):
+            self._model.engine.commit()
             self._update.take_state()
             return self._whole(_native.Optimizer.moment, param, name)
         found = self._model.find(param)
         if not torch.is_tensor(moment := self.state.get(found.tensor, {}).get(name)):
             raise UsageError(f"the optimizer has no tensor '{name}' for '{found.name}'")
-        return _state.whole_on_cpu(moment).cpu().float()  # type: ignore[no-any-return]
+        whole = moment.whole() if isinstance(moment, ShardedTensor) else moment
+        return whole.to("cpu", torch.float32, copy=True)
 
     def _whole(self, read: Any, param: str | nn.Parameter, *arguments: str) -> torch.Tensor:
         if not self._model.passes.is_gathered and not self._model.passes.is_running:
@@ -508,7 +514,7 @@ class Optimizer(torch.optim.Optimizer):
         self._follow_config_schedule()
 
     def state_dict(self) -> dict[str, Any]:
-        """As PyTorch's, with whole copies on the CPU. `save` needs no such room."""
+        """As PyTorch's. Its tensors are the state itself, and are gathered when they are used."""
         if not self._model.passes.is_gathered:
             self._model.require_ready("state_dict")
         return self._update.state_dict() | {"counts": self._engine.counts}

@@ -60,6 +60,8 @@ class Param:
         self._views: dict[int | str, torch.Tensor | None] = {}
         self._resting_address: int | None = None
         self._kept: torch.Tensor | None = None
+        #: What the storage shows in place of a lease.
+        self._copy: torch.Tensor | None = None
         self._version = 0
         self._is_contributed = False
 
@@ -115,9 +117,14 @@ class Param:
                 )
                 tensor.requires_grad_(requires_grad)
 
+    def join(self, passes: "Passes") -> None:
+        """Moves it to another model, whose `bind` must follow."""
+        self.passes, self.engine, self.weight.engine = passes, passes.engine, passes.engine
+
     def release(self, values: torch.Tensor) -> None:
         """Makes it an ordinary parameter again."""
         self.is_released = True
+        self.weight.keep_private(None)
         self.tensor.__class__ = self.kind
         del vars(self.tensor)[KEY]
         if self.dtype.is_floating_point:
@@ -155,15 +162,25 @@ class Param:
 
     # During a lease.
 
-    def open(self, lease: _native.Lease) -> None:
+    def open(self, lease: _native.Lease | None) -> None:
+        """A rank that runs the model alone has no lease, and reads the others' shards."""
         assert self._storage is not None
-        address = lease.address(self.index, False)
-        if address != self._resting_address:
-            private.point_storage(self._storage, address)
-        if self.engine.stage < 3 and not self.engine.shows_ema:
-            self._resting_address = address  # Every rank has the whole weight, and it never moves.
+        if lease is None or self.weight.private is not None:
+            self.show_copy(self.weight.whole())
+        else:
+            address = lease.address(self.index, False)
+            if address != self._resting_address:
+                private.point_storage(self._storage, address)
+            if self.engine.stage < 3 and not self.engine.shows_ema:
+                self._resting_address = address  # Every rank has the whole weight, for good.
         self.tensor.__class__ = parameter_class(self.kind, True, self.is_narrow)
         self.note_version()
+
+    def show_copy(self, values: torch.Tensor) -> None:
+        assert self._storage is not None
+        with plain_tensors():
+            self._copy = values.to(self.engine.device, self.shown_dtype)
+            private.point_storage(self._storage, self._copy.data_ptr())
 
     def close(self) -> None:
         assert self._storage is not None
@@ -174,8 +191,9 @@ class Param:
                 f"shardopt: compiled code or an extension read '{self.name}' while its unit "
                 f"'{self.unit.name}' was not running. Pass it a clone, or choose a larger unit",
             )
-        elif self.engine.stage == 3 or self.engine.shows_ema:
+        elif self.engine.stage == 3 or self.engine.shows_ema or self._copy is not None:
             private.point_storage(self._storage, self._resting_address)
+        self._copy = None
 
     def shown(self) -> torch.Tensor:
         """An ordinary tensor over the lease."""
@@ -269,13 +287,11 @@ class Unit:
     def acquire(self, backward: bool = False) -> None:
         if backward:
             self.backward_lease = self._engine.open(self.index, backward=True)
-        elif self._lease is None:
+        elif self._lease is None and not (Engine.is_alone and self._engine.has_collective_leases):
             self._lease = self._engine.open(self.index)
         if self._holders == 0:
-            lease = self.backward_lease or self._lease
-            assert lease is not None
             for param in self._present():
-                param.open(lease)
+                param.open(self.backward_lease or self._lease)
         self._holders += 1
 
     def release(self, backward: bool = False, abandoned: bool = False) -> None:

@@ -57,7 +57,8 @@ class _Call:
     entry: Entry
     first_node: int = field(default_factory=private.next_node_number)
     visits: list[Visit] = field(default_factory=list)
-    autocast: contextlib.ExitStack | None = None
+    contexts: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    has_autocast: bool = False
     #: For each list of layers, how many have been run or skipped.
     passed: dict[int, int] = field(default_factory=dict)
 
@@ -75,7 +76,7 @@ class _Backward:
 
 
 class Owner(Protocol):
-    def before_forward(self, entry: Entry) -> None: ...
+    def before_forward(self, entry: Entry) -> bool: ...
     def after_backward(self) -> None: ...
     def make_trainable(self, param: Param) -> None: ...
 
@@ -90,7 +91,7 @@ class Passes:
         self.is_gathered = False
         #: Whether inner modules that are called directly should give fp32, as their callers expect.
         self.widens_outputs = False
-        self._owner = owner
+        self.owner = owner
         self._autocast = autocast
         self._calls: list[_Call] = []
         self._tape: Tape = []
@@ -119,15 +120,16 @@ class Passes:
             self._tape = []
         if is_outermost and backward_task() == -1:
             self._end_backward(abandoned=True)
-            self._owner.before_forward(entry)
+            if not self.owner.before_forward(entry):
+                call.contexts.enter_context(Engine.alone())
         if not is_outermost:
             self._skip_layers_before(entry)
         self._calls.append(call)
         if is_outermost and self._autocast is not None:
             device = self.engine.device.type
             if entry.is_root or not torch.is_autocast_enabled(device):
-                call.autocast = contextlib.ExitStack()
-                call.autocast.enter_context(torch.autocast(device, self._autocast))
+                call.has_autocast = True
+                call.contexts.enter_context(torch.autocast(device, self._autocast))
         running = [visit.unit for visit in self._visits()]
         for unit in entry.units:
             if unit not in running and not self.is_gathered:
@@ -149,7 +151,7 @@ class Passes:
                 self._watch_outputs(call, output)
         finally:
             self._pop()
-        if call.autocast is None or entry.is_root or not self.widens_outputs:
+        if not call.has_autocast or entry.is_root or not self.widens_outputs:
             return None
         if backward_task() != -1:
             return None
@@ -161,7 +163,7 @@ class Passes:
 
     def _pop(self) -> None:
         call = self._calls.pop()
-        with call.autocast or contextlib.ExitStack() as ending:
+        with call.contexts as ending:
             for visit in call.visits:
                 ending.callback(visit.unit.release)
         if call.visits:
@@ -213,7 +215,8 @@ class Passes:
                 call.passed[index] = position + 1
 
     def _skip_layers(self, call: _Call, index: int, end: int) -> None:
-        if self.engine.stage < 2 or self.is_gathered or not call.entry.module.training:
+        is_local = self.engine.stage < 2 or self.is_gathered or Engine.is_alone
+        if is_local or not call.entry.module.training:
             return
         for layer in call.entry.layers[index][call.passed.get(index, 0) : end]:
             call.passed[index] = layer.position
@@ -300,12 +303,11 @@ class Passes:
         elif was_accumulating:
             self._tapes = []
             with private.plain_tensors():
-                self._owner.after_backward()
+                self.owner.after_backward()
 
     def backward(self, loss: torch.Tensor | None, loss_scale: float, **options: Any) -> None:
         """With no loss, it goes back through the forward passes since the last backward one."""
-        self._loss_scale = loss_scale
-        try:
+        with self.scaled(loss_scale):
             self._begin_accumulating()
             if loss is not None:
                 (loss if loss_scale == 1 else loss.float() * loss_scale).backward(**options)
@@ -314,6 +316,13 @@ class Passes:
                 for tape in reversed(self._tapes):
                     self.reach(tape, 0, state)
                 self._finish_pass(-1)
+
+    @contextlib.contextmanager
+    def scaled(self, loss_scale: float) -> Iterator[None]:
+        """For a backward pass whose loss has been multiplied by this."""
+        self._loss_scale = loss_scale
+        try:
+            yield
             self._end_backward()
         finally:
             self._loss_scale = None

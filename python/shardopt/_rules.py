@@ -134,12 +134,10 @@ class Kernels(Update):
             if self.model.settings.options.ema.decay > 0 and param and param.is_trained:
                 entry["ema"] = ShardedTensor.dense(Slot(param, "ema"), param.shape)
             if entry:
-                state[index] = _state.whole_on_cpu(entry)
+                state[index] = entry
         indices = iter(range(len(self.tensors)))
         groups = [
-            ({"dampening": 0} if group["rule"] == "sgd" else {})
-            | group
-            | {"params": [next(indices) for _ in group["params"]]}
+            _groups.as_in_pytorch(group) | {"params": [next(indices) for _ in group["params"]]}
             for group in self.holder.param_groups
         ]
         return {"state": state, "param_groups": groups}
@@ -244,7 +242,7 @@ class OwnStep(Update):
         gradients.scale(factor * options.clipping(norms[-1], self.model))
 
     def state_dict(self) -> dict[str, Any]:
-        return _state.whole_on_cpu(self._state_dict())  # type: ignore[no-any-return]
+        return self._state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._load_state_dict(state_dict)

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,13 @@ _USUAL: dict[str, Any] = {
     "offload": "none",
     "accumulation_steps": 1,
 }
+
+
+class Found(NamedTuple):
+    value: Any
+    #: Whether a file spells it out.
+    is_written: bool
+    source: str
 
 
 @dataclass
@@ -66,6 +73,14 @@ def read_config(
     # accelerate makes this one infinite, which JSON cannot say.
     text = json.dumps({k: v for k, v in source.items() if k != "steps_per_print"}, indent=1)
     return _native.Config("config", text, flat(overrides), flat(fallbacks), ranks)
+
+
+def found_in(
+    source: ConfigSource, given: dict[str, Any], fallbacks: dict[str, Any], ranks: int
+) -> dict[str, Found]:
+    """The settings that have a value."""
+    settings = read_config(source, given, fallbacks, ranks).settings()
+    return {name: Found(*each) for name, each in settings.items()}
 
 
 def decide(

@@ -8,10 +8,9 @@ import torch.distributed as dist
 from torch import nn
 
 from shardopt import _groups, _launch, _native, _settings, _units
-from shardopt._model import ShardedModel
+from shardopt._model import ShardedModel, owner_of
 from shardopt._native import UsageError
 from shardopt._optimizer import Optimizer
-from shardopt._parameter import param_of
 from shardopt._settings import AUTOCAST, ConfigSource, Settings
 from shardopt._torch_private import uncompiled
 
@@ -141,23 +140,32 @@ def build(
         options.threads = torch.get_num_threads()
         _settings.fill(options.ema, "ema", ema if isinstance(ema, Mapping) else {"decay": ema or 0})
         _settings.fill(options.loss_scale, "loss_scale", loss_scale or {})
-        place = _launch.default_device(list(names)) if device is None else torch.device(device)
-        if place.type == "cuda":
-            place = (
-                torch.device("cuda", torch.cuda.current_device()) if place.index is None else place
-            )
-            torch.cuda.set_device(place)
-        elif place.type == "cpu":
-            place = torch.device("cpu")  # accelerate's has an index, which tensors do not.
+        place = _launch.select_device(device, list(names))
 
     for group, rule in zip(holder.param_groups, rules or [], strict=False):
         group["rule"] = rule
     ranks = _launch.ranks_on(place, host)
     sharded = ShardedModel(roots, chosen, lambda: holder.param_groups, settings, ranks, place)
+    sharded.take_buffers()
     optimizer = Optimizer(sharded, holder)
     if holder is given:
         optimizer._stand_in_for_holder()
     return optimizer
+
+
+def build_without_optimizer(
+    model: nn.Module,
+    settings: Settings,
+    host: _native.Ranks,
+    device: torch.device | None,
+    is_trained: bool,
+) -> ShardedModel:
+    """Its `take_buffers` must follow. A later `build` takes the model over."""
+    with _launch.together(host, "shard"):
+        roots = _roots_of(model)
+        place = _launch.select_device(device, list(model.parameters()))
+    settings.options.threads = torch.get_num_threads()
+    return ShardedModel(roots, None, list, settings, _launch.ranks_on(place, host), place, is_trained)
 
 
 def fallbacks_of(optimizer: Any) -> dict[str, Any]:
@@ -239,7 +247,7 @@ def _roots_of(model: Models) -> dict[str, nn.Module]:
         if any(each.is_meta for each in root.parameters()) and hasattr(root, "tie_weights"):
             cast(Any, root).tie_weights()  # accelerate's init_empty_weights unties them.
         for name, param in root.named_parameters():
-            if param_of(param) is not None:
+            if (owner := owner_of(param)) is not None and owner.has_optimizer:
                 raise UsageError(f"'{name}' is sharded already")
             if hasattr(param, "ds_id"):
                 raise UsageError(

@@ -1,6 +1,7 @@
 """Where the values of a sharded tensor are. Each rank holds a run of its flat elements."""
 
 import contextlib
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from shardopt._engine import Engine, checksum, gather
+from shardopt._engine import Engine, all_values, checksum, gather
 from shardopt._native import UsageError
-from shardopt._torch_private import backward_task
+from shardopt._torch_private import backward_task, plain_tensors
 
 if TYPE_CHECKING:
     from shardopt._params import Param
@@ -31,13 +32,20 @@ class Partition(NamedTuple):
 
 
 class Source(ABC):
-    """All tensors here are flat, and on the engine's device."""
+    """All tensors here are flat, and on the engine's device.
+
+    Shards change only when all ranks write. A rank that writes alone gets a private copy, as it has
+    under DDP. That ends when it writes the old values back, or all ranks turn out to have the same.
+    """
 
     def __init__(self, engine: Engine, name: str, dtype: torch.dtype) -> None:
         self.engine = engine
         self.name = name
         self.dtype = dtype
         self.writes = 0
+        #: All elements, on the CPU.
+        self.private: torch.Tensor | None = None
+        self._private_sum = self._shared_sum = 0
 
     @property
     @abstractmethod
@@ -69,12 +77,24 @@ class Source(ABC):
         """Whether a rank can now read the others' elements without them."""
         return False
 
+    @property
+    def is_local(self) -> bool:
+        """Whether a write to it concerns no other rank."""
+        return False
+
+    @property
+    def subject(self) -> str:
+        """Ranks that meet for an operator give the same."""
+        return self.name if self.private is None else f"{self.name} {self._private_sum}"
+
     def read_alone(self) -> torch.Tensor:
         raise NotImplementedError
 
     def whole(self) -> torch.Tensor:
         """Collective unless it is at hand or lent. The result must not be written."""
-        if self.is_lent and not self.is_at_hand and not self.engine.ranks.meet("read", self.name):
+        if self.private is not None:
+            return self.private.to(self.engine.device)
+        if self.is_lent and not self.is_at_hand and not self.engine.meet("read", self.subject):
             return self.read_alone().view(-1).to(self.engine.device, self.dtype)
         return self._read_together()
 
@@ -83,7 +103,8 @@ class Source(ABC):
 
     def whole_copy(self) -> torch.Tensor:
         whole = self.whole()
-        return whole.clone() if self.is_at_hand or self.partition.is_replicated else whole
+        is_shared = self.is_at_hand or self.partition.is_replicated or whole is self.private
+        return whole.clone() if is_shared else whole
 
     def gathered(self, local: torch.Tensor) -> torch.Tensor:
         partition = self.partition
@@ -103,8 +124,44 @@ class Source(ABC):
         self.writes += 1
 
     def assign(self, whole: torch.Tensor) -> None:
+        self.keep_private(None)
         with self.writing(overwrites=True) as local:
             local.copy_(whole.reshape(-1)[self.partition.own])
+
+    def assign_alone(self, whole: torch.Tensor) -> None:
+        if self.private is None:
+            self._shared_sum = checksum(self.whole())
+        self._private_sum = checksum(whole)
+        self.keep_private(None if self._private_sum == self._shared_sum else whole.cpu())
+        self.writes += 1
+
+    def keep_private(self, whole: torch.Tensor | None) -> None:
+        self.private = whole
+
+    def commit(self) -> None:
+        """Collective if there is a private copy, which then goes into the shards."""
+        if (whole := self.private) is None:
+            return
+        own = torch.tensor(self._private_sum, device="cpu")
+        if len(all_values(self.engine.ranks, "write", self.name, own).unique()) > 1:
+            raise UsageError(
+                f"the ranks have written different values to '{self.name}', and it can hold only "
+                "one. Write the same on all, or broadcast it"
+            )
+        with plain_tensors():
+            self.assign(whole)
+
+    def follow(self, rank: int) -> None:
+        """Collective. Keeps what that rank has written alone, and drops what the others have."""
+        ranks, has_written = self.engine.ranks, torch.tensor(self.private is not None, device="cpu")
+        if all_values(ranks, "write", self.name, has_written)[rank]:
+            is_own = ranks.rank == rank and self.private is not None
+            whole = self.private if is_own else torch.empty(self.size, dtype=self.dtype)
+            assert whole is not None
+            gather(ranks, "write", self.name, whole, slice(0, self.size if is_own else 0))
+            with plain_tensors():
+                self.assign(whole)
+        self.keep_private(None)
 
     def expose(self, whole: torch.Tensor) -> torch.Tensor:
         """For NumPy or a pointer. What is written there counts from the next use on."""
@@ -113,7 +170,17 @@ class Source(ABC):
         self.engine.exposed[self] = whole, checksum(whole)
         return whole
 
+    def stage(self) -> torch.Tensor:
+        """Collective. A copy of this rank's elements, which is written back at the next use."""
+        self.take_exposed()
+        self.commit()
+        self.engine.staged[self] = self.local().clone()
+        return self.engine.staged[self]
+
     def take_exposed(self) -> None:
+        if (staged := self.engine.staged.pop(self, None)) is not None:
+            with plain_tensors(), self.writing() as local:
+                local.copy_(staged)
         if self in self.engine.exposed:
             whole, before = self.engine.exposed[self]
             if (now := checksum(whole)) != before:
@@ -130,6 +197,8 @@ class Owned(Source):
         self._local = local
         #: Its name among the arrays that the engine lends.
         self.lent_as: str | None = None
+        #: The same, for a clone. No checkpoint has those.
+        self._loan: str | None = None
 
     @property
     def partition(self) -> Partition:
@@ -147,13 +216,41 @@ class Owned(Source):
 
     @property
     def is_lent(self) -> bool:
-        return self.lent_as is not None and not Engine.is_updating
+        return (self.lent_as or self._loan) is not None and not Engine.is_updating
+
+    @property
+    def is_local(self) -> bool:
+        return self.partition.is_replicated
+
+    def lend(self) -> None:
+        """Collective. It stays lent after its last use here, until the ranks next meet."""
+        self.engine.clones_made += 1
+        self._loan = f"clone {self.engine.number}.{self.engine.clones_made}"
+        self.lend_through(self.engine)
+        self.engine.native.synchronize()
+
+    def lend_through(self, engine: Engine) -> None:
+        assert self._loan is not None
+        self.engine = engine
+        engine.clones.add(self)
+        with plain_tensors():
+            engine.native.lend_unsaved(self._loan, self._local.view(torch.uint8))
+        weakref.finalize(self, engine.dropped_clones.append, self._loan)
+
+    @property
+    def subject(self) -> str:
+        return f"{super().subject} ({self.lent_as or self._loan})"
 
     def read_alone(self) -> torch.Tensor:
-        assert self.lent_as is not None
-        native, data = self.engine.native, bytearray()
+        native, data, name = self.engine.native, bytearray(), self.lent_as or self._loan
+        assert name is not None
         for shard in range(len(self.partition.sizes)):
-            data += native.read_lent(native.owner_of(shard), self.lent_as)
+            data += native.read_lent(native.owner_of(shard), name)
+        if len(data) != self.size * self.dtype.itemsize:
+            raise UsageError(
+                f"this rank reads a tensor that all have computed from '{self.name}', but another "
+                "has dropped its part. Keep it on all ranks, or compute it on this one alone"
+            )
         return torch.frombuffer(data, dtype=self.dtype)
 
     @contextlib.contextmanager
@@ -165,10 +262,13 @@ class Owned(Source):
         if self.is_lent:
             self.engine.end_write()
 
-    def replicate(self) -> None:
+    def replicate(self, whole: torch.Tensor) -> None:
         """Collective. From now on the ranks may hold different values."""
-        self._local, self._partition = self.whole(), Partition.replicated(self.size)
-        self.lent_as = None
+        self._local, self._partition = whole, Partition.replicated(self.size)
+        self.engine.clones.discard(self)
+        self.engine.dropped_clones += [self._loan] if self._loan else []
+        self.lent_as = self._loan = self.private = None
+        self.writes += 1
 
 
 class Slot(Source):
@@ -193,7 +293,13 @@ class Slot(Source):
         """Not where all ranks are known to be at work together, which spares the meeting."""
         passes = self.param.passes
         is_between = not (Engine.is_updating or passes.is_running or backward_task() != -1)
-        return is_between and self.slot != "gradient"
+        return (is_between or Engine.is_alone) and self.slot != "gradient"
+
+    def keep_private(self, whole: torch.Tensor | None) -> None:
+        self.private = whole
+        self.engine.written_alone.pop(self, None)
+        if whole is not None:
+            self.engine.written_alone[self] = None
 
     def read_alone(self) -> torch.Tensor:
         native, index = self.engine.native, self.param.index
@@ -254,6 +360,27 @@ class Weight(Slot):
         is_whole = self.engine.stage < 3 and not self.engine.shows_ema
         return not self.param.is_narrow and (is_whole or self.param.unit.is_open)
 
+    @property
+    def is_lent(self) -> bool:
+        """The first values of a model that is too large for a rank must go into its shards."""
+        param = self.param
+        return super().is_lent and param.index >= 0 and self.engine.native.is_set(param.index)
+
+    @property
+    def is_local(self) -> bool:
+        return self.param.stand_in is not None
+
+    def assign_alone(self, whole: torch.Tensor) -> None:
+        self._require_writable()
+        super().assign_alone(whole)
+        if self.param.unit.is_open:
+            self.param.show_copy(whole)
+        torch.clear_autocast_cache()
+
+    def _require_writable(self) -> None:
+        if self.engine.shows_ema:
+            raise UsageError(f"'{self.name}' cannot be written while it shows the moving average")
+
     def local(self) -> torch.Tensor:
         param = self.param
         if param.stand_in is not None:
@@ -308,8 +435,7 @@ class Weight(Slot):
             with Source.writing(self) as local:
                 yield local
             return
-        if self.engine.shows_ema:
-            raise UsageError(f"'{self.name}' cannot be written while it shows the moving average")
+        self._require_writable()
         if not overwrites:
             self.param.require_set()
         self.engine.begin_write(self.name)
@@ -321,5 +447,5 @@ class Weight(Slot):
 
 def in_partition(source: Source, partition: Partition) -> torch.Tensor:
     """This rank's elements by that partition. Collective if the source has another."""
-    is_same = source.partition.sizes == partition.sizes
+    is_same = source.partition.sizes == partition.sizes and source.private is None
     return source.local() if is_same else source.whole()[partition.own]

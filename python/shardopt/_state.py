@@ -19,16 +19,6 @@ from shardopt._torch_private import plain_tensors, tree_leaves, tree_map_only
 State = dict[Any, dict[str, Any]]
 
 
-def whole_on_cpu(value: Any) -> Any:
-    """A copy in which no tensor is sharded."""
-    with plain_tensors():
-        return tree_map_only(
-            torch.Tensor,
-            lambda each: each.whole().cpu() if isinstance(each, ShardedTensor) else each.clone(),
-            value,
-        )
-
-
 class Moments:
     """Shows the engine's moments as PyTorch's optimizers show theirs, and takes changes back."""
 

@@ -1,4 +1,4 @@
-"""Replaces the files of `save_state` all at once. Rank 0 acts, and each function is collective.
+"""Replaces the files of `save_state` all at once. Rank 0 acts, and `ranks` all call it.
 
 They are written into a hidden folder, and its renaming is what completes the save. If the target
 exists, it may hold the user's other files. The new ones then move there from `.complete`.
@@ -23,9 +23,11 @@ def begin(ranks: Ranks, folder: Path, is_numbered: bool) -> Path:
     partial = folder / ".partial"
     with together(ranks, "save_state", FileError):
         if ranks.rank == 0:
-            if is_numbered and folder.exists():
+            # A rank that came before rank 0 has left only the state of its generators.
+            if is_numbered and set(folder.glob("*")) - set(folder.glob("random_states_[1-9]*")):
                 raise ValueError(f"'{folder}' exists. Set project_configuration.iteration past it")
-            if not folder.exists():  # accelerate takes all beside a numbered one for checkpoints.
+            if is_numbered or not folder.exists():
+                # accelerate takes all beside a numbered one for checkpoints.
                 beside = folder.parent if is_numbered else folder
                 partial = beside.with_name(f".{beside.name}.partial")
             shutil.rmtree(partial, ignore_errors=True)
@@ -38,7 +40,10 @@ def commit(ranks: Ranks, partial: Path, folder: Path, keep: int | None) -> None:
     with together(ranks, "save_state", FileError):
         if ranks.rank == 0:
             folder.parent.mkdir(exist_ok=True)
-            partial.rename(folder / _COMPLETE if folder.exists() else folder)
+            try:
+                partial.rename(folder)
+            except OSError:  # It has files.
+                partial.rename(folder / _COMPLETE)
             if keep is not None:
                 numbers = [
                     re.fullmatch(r"checkpoint_(\d+)", each.name) for each in folder.parent.iterdir()

@@ -1,16 +1,18 @@
 """A tensor of the whole shape, of which each rank holds a part.
 
 An elementwise operator works on the parts, and a norm adds up theirs. Any other gathers its
-operands, runs, and keeps this rank's part of what it wrote. So does an operator that only reads, if
-some ranks do not run it.
+operands, runs, and keeps this rank's part of what it wrote. If some ranks do not run an operator,
+the others read its operands whole, and keep what it writes to themselves.
 """
 
 import contextlib
 import functools
+import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, ClassVar
 
 import torch
 
@@ -36,9 +38,10 @@ class _Copy:
 
 
 class ShardedTensor(torch.Tensor):
-    """A write is collective. So is a read, unless the source is at hand or lent."""
+    """A read or a write is collective, unless the source is lent. So a gradient's always is."""
 
     source: Source
+    _is_only_named: ClassVar[bool] = False
     _copy: _Copy
     __torch_function__ = private.no_torch_function  # type: ignore[assignment]
 
@@ -70,7 +73,8 @@ class ShardedTensor(torch.Tensor):
 
     @property
     def is_at_hand(self) -> bool:
-        return self._has_copy or (self.source.is_at_hand and not self._prefers_shard)
+        is_whole = self.source.is_at_hand or self.source.private is not None
+        return self._has_copy or (is_whole and not self._prefers_shard)
 
     @property
     def _prefers_shard(self) -> bool:
@@ -81,7 +85,7 @@ class ShardedTensor(torch.Tensor):
         return self._copy.values is not None and self._copy.version == self.source.version
 
     def prefetch(self) -> "ShardedTensor":
-        """Collective. Until the values change, a rank can then read them alone."""
+        """Keeps a whole copy on the CPU, until the values change."""
         if not self.is_at_hand:
             with plain_tensors():
                 self.source.take_exposed()
@@ -121,7 +125,21 @@ class ShardedTensor(torch.Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         if private.is_compiler_at_work():
             return super().untyped_storage()
-        return self._exposed().untyped_storage()
+        if ShardedTensor._is_only_named:
+            size = self.source.size * self.source.dtype.itemsize
+            return SimpleNamespace(data_ptr=lambda: id(self.source), nbytes=lambda: size)  # type: ignore[return-value]
+        # Savers ask each tensor of a model for it, and the GPU has no room for all.
+        return self.detach().prefetch()._exposed().untyped_storage()  # type: ignore[attr-defined, no-any-return]
+
+    @staticmethod
+    @contextlib.contextmanager
+    def only_named() -> Iterator[None]:
+        """For code that asks for storages only to find tied weights. None is then gathered."""
+        was, ShardedTensor._is_only_named = ShardedTensor._is_only_named, True
+        try:
+            yield
+        finally:
+            ShardedTensor._is_only_named = was
 
     def numpy(self, *, force: bool = False) -> Any:
         return (self.cpu() if self.is_cuda and force else self._exposed()).numpy(force=force)
@@ -161,7 +179,18 @@ class ShardedTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._copy.values is not None and self._has_copy:
             return self.over(self._copy.values).__reduce_ex__(protocol)
-        return self.whole().__reduce_ex__(protocol)
+        return self.whole().cpu().__reduce_ex__(protocol)
+
+    # What torch.distributed.checkpoint asks of a tensor.
+
+    def __create_write_items__(self, name: str, _: Any) -> Any:
+        return _chunks().write_items(self, name)
+
+    def __create_chunk_list__(self) -> Any:
+        return _chunks().chunks_to_load(self)
+
+    def __get_tensor_shard__(self, index: Any) -> Any:
+        return _chunks().chunk_at(self, index.offset)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -175,6 +204,11 @@ class ShardedTensor(torch.Tensor):
 
 
 private.allow_foreach(ShardedTensor)
+
+
+def _chunks() -> Any:
+    """It takes a second to import."""
+    return importlib.import_module("shardopt._distributed_checkpoint")
 
 
 def shard_like(source: Source, values: torch.Tensor) -> Owned:
@@ -254,6 +288,10 @@ def _on_wholes(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_collective = op.namespace == "c10d"  # Its schemas do not say what it writes.
     written = _sharded_in(args[0] if is_collective else private.written_arguments(op, args, kwargs))
     targets = {each.source for each in written}
+    is_shared = not is_collective and any(not each.is_local for each in targets)
+    if is_shared and not Engine.is_alone and _have_met(op, args, kwargs) is False:
+        with Engine.alone():
+            return _on_wholes(op, args, kwargs)
     flats: dict[Source, torch.Tensor] = {}
     if written and written[0].is_dense and op.overloadpacket.__name__ in _OVERWRITING:
         first = written[0]
@@ -277,13 +315,17 @@ def _on_wholes(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         private.wait_for_collective(result)
     with plain_tensors():
         for source in dict.fromkeys(each.source for each in written):
-            _keep(source, flats[source])
+            _keep(source, flats[source], is_shared and Engine.is_alone)
     return tree_map_only(torch.Tensor, lambda each: originals.get(id(each), each), result)
 
 
-def _keep(source: Source, whole: torch.Tensor) -> None:
-    if isinstance(source, Owned) and not Engine.is_updating:
-        source.replicate()
+def _keep(source: Source, whole: torch.Tensor, is_alone: bool) -> None:
+    if is_alone and source.is_lent and not source.is_local:
+        source.assign_alone(whole)
+        return
+    if isinstance(source, Owned) and not source.is_local and not Engine.is_updating:
+        source.replicate(whole)
+        return
     if isinstance(source, Weight) and source.param.unit.is_open:
         sums = all_values(source.engine.ranks, "write", source.name, torch.tensor(checksum(whole)))
         if len(sums.unique()) > 1:
@@ -329,29 +371,35 @@ def _shard_of(tensor: torch.Tensor, lead: ShardedTensor) -> torch.Tensor:
     if isinstance(tensor, ShardedTensor):
         if _is_like(tensor, lead):
             tensor.source.take_exposed()
-            return tensor.source.local()
+            return in_partition(tensor.source, lead.source.partition)
         tensor = tensor.whole(copy=False)
     if tensor.dim() == 0:
         return tensor
     return tensor.expand(lead.shape).reshape(-1)[lead.source.partition.own]
 
 
-def _is_alone(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether other ranks stay away from this operator, or give it other numbers."""
-    sharded = _sharded_in((args, kwargs))
-    if not all(each.source.is_lent for each in sharded):
-        return False
+def _have_met(op: Any, args: Any, kwargs: dict[str, Any]) -> bool | None:
+    """False if other ranks stay away from this operator, or only read and give it other numbers.
+
+    None if it is not one that a rank may run alone.
+    """
+    sources = [each.source for each in _sharded_in((args, kwargs)) if not each.source.is_local]
+    if not sources or not all(each.is_lent for each in sources):
+        return None
+    has_numbers = not private.written_arguments(op, args, kwargs)
 
     def describe(operand: Any) -> str:
         if isinstance(operand, ShardedTensor):
-            return operand.source.name
+            return operand.source.subject
+        if isinstance(operand, torch.device) or not has_numbers:
+            return ""
         if isinstance(operand, torch.Tensor):
             return repr(operand.item()) if operand.dim() == 0 else "tensor"
-        return "device" if isinstance(operand, torch.device) else repr(operand)
+        return repr(operand)
 
     with plain_tensors():
-        subject = ", ".join(map(describe, tree_leaves((args, kwargs))))
-    return not sharded[0].source.engine.ranks.meet(str(op), subject)
+        subject = ", ".join(filter(None, map(describe, tree_leaves((args, kwargs)))))
+    return sources[0].engine.meet(str(op), subject)
 
 
 def _elementwise(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -360,8 +408,9 @@ def _elementwise(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     lead = _lead(operands, written)
     if lead is None or (kwargs.get("device") is not None and not Engine.is_updating):
         return _on_wholes(op, args, kwargs)
-    if not written and _is_alone(op, args, kwargs):
-        return _on_wholes(op, args, kwargs)
+    if (have_met := _have_met(op, args, kwargs)) is False:
+        with Engine.alone():
+            return _on_wholes(op, args, kwargs)
 
     overwrites = op.overloadpacket.__name__ in _OVERWRITING
     with plain_tensors(), contextlib.ExitStack() as stores:
@@ -372,14 +421,20 @@ def _elementwise(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         }
         for each in written:
             each.source.take_exposed()
+            each.source.commit()
             shards[id(each)] = stores.enter_context(each.source.writing(overwrites))
         given = tree_map_only(torch.Tensor, lambda each: shards[id(each)], (args, kwargs))
         result = op(*given[0], **given[1])
     if written:
         return None if result is None else written[0]
-    return tree_map_only(
-        torch.Tensor, lambda each: ShardedTensor.dense(Owned(lead.source, each), lead.shape), result
-    )
+
+    def sharded(part: torch.Tensor) -> ShardedTensor:
+        source = Owned(lead.source, part)
+        if have_met and not source.is_local:
+            source.lend()
+        return ShardedTensor.dense(source, lead.shape)
+
+    return tree_map_only(torch.Tensor, sharded, result)
 
 
 def _for_each(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -402,7 +457,7 @@ def _norms(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     sharded = [each for each in _sharded_in(tensors) if _is_spread(each)]
     if not sharded or order <= 0 or any(args[2:]) or any(kwargs.values()):
         return _on_wholes(op, args, kwargs)
-    if _is_alone(op, args, kwargs):
+    if _have_met(op, args, kwargs) is False:
         return _on_wholes(op, args, kwargs)
 
     with plain_tensors():

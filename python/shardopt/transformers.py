@@ -3,38 +3,50 @@
 import functools
 import json
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
-import transformers
-from accelerate.utils import DummyOptim
+from accelerate.utils.deepspeed import DummyOptim
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
-from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer import Trainer as _Original
+from transformers.training_args import TrainingArguments as _OriginalArguments
 
-from shardopt import _gathered, _launch, _settings
+from shardopt import _job, _private, _settings, _stand_ins, _training_arguments
 from shardopt._native import FileError, UsageError
 from shardopt._optimizer import Optimizer
+from shardopt._plugin import Plugin
 from shardopt._state_folder import SHARDS
-from shardopt.accelerate import (
-    Accelerator,
-    _ConfigScheduler,
-    take_launcher_config,
-    wants_cpu,
-)
+from shardopt.accelerate import Accelerator
+
+_private.require("transformers.trainer")
+
+
+class _OnlyForOurTrainer(dict[str, Any]):
+    """In the place of the DeepSpeed plugins. Without it, the original would run as plain DDP."""
+
+    def values(self) -> Any:
+        raise UsageError(
+            "these TrainingArguments are shardopt's, but the Trainer is not. "
+            "Import it from shardopt.transformers too, or start the job with `shardopt launch`"
+        )
 
 
 @dataclass
-class TrainingArguments(transformers.TrainingArguments):
-    """The original, but `deepspeed` neither needs DeepSpeed nor starts its zero.Init."""
+class TrainingArguments(_OriginalArguments):
+    """The original, but `deepspeed` neither needs DeepSpeed nor starts it."""
 
     def __post_init__(self) -> None:
-        take_launcher_config()
-        self.shardopt_config, self.deepspeed = self.deepspeed, None  # type: ignore[has-type]
-        self.use_cpu = self.use_cpu or wants_cpu()  # type: ignore[has-type]
-        super().__post_init__()
+        if _stand_ins.is_launched:
+            super().__post_init__()
+            return
+        _training_arguments.post_init(self, _OriginalArguments.__post_init__)
+        if self.deepspeed or _job.launcher_config():
+            self.deepspeed_plugin = _OnlyForOurTrainer()
 
 
 def _is_finished(checkpoint: Path) -> bool:
@@ -46,14 +58,17 @@ def _is_finished(checkpoint: Path) -> bool:
     return True
 
 
-class Trainer(transformers.Trainer):
+class Trainer(_Original):
     """Takes its stage and the rest from the `deepspeed` config of its arguments.
 
     `sharding` has further arguments of `shardopt.accelerate.Accelerator`, such as {"stage": 3}.
     """
 
+    _config_has_optimizer = _config_has_scheduler = False
+
+    @functools.wraps(_Original.__init__)  # Some libraries read its signature.
     def __init__(self, *args: Any, sharding: dict[str, Any] | None = None, **kwargs: Any) -> None:
-        self._sharding = dict(sharding or {})
+        self._sharding = sharding
         super().__init__(*args, **kwargs)
 
     @property
@@ -64,52 +79,46 @@ class Trainer(transformers.Trainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         args = self.args
-        if args.deepspeed:
-            args.shardopt_config = args.deepspeed
-        args.deepspeed = args.deepspeed_plugin = args.hf_deepspeed_config = None
+        args.deepspeed_plugin = args.hf_deepspeed_config = None
         unset_hf_deepspeed_config()
         if args.n_gpu > 1:
-            raise UsageError("shardopt needs one process for each GPU. Start it with torchrun")
-        self._sharding.setdefault("config", getattr(args, "shardopt_config", None))
-        self.place_model_on_device = False
-        with mock.patch(
-            "transformers.trainer.Accelerator", functools.partial(Accelerator, **self._sharding)
-        ):
-            super().create_accelerator_and_postprocess()
-        # The Trainer accumulates, and divides the loss, by itself.
-        accelerator = self.accelerator
-        wanted = accelerator.gradient_accumulation_steps
-        if wanted not in (1, args.gradient_accumulation_steps):
-            raise UsageError(
-                f"the config accumulates {wanted} steps, but gradient_accumulation_steps is "
-                f'{args.gradient_accumulation_steps}. Write "auto"'
-            )
-        accelerator.gradient_accumulation_steps = 1
-        accelerator._given["accumulation_steps"] = args.gradient_accumulation_steps
-        accelerator.fallbacks |= {
-            "max_grad_norm": args.max_grad_norm,
-            "micro_batch_size": args.per_device_train_batch_size,
-        }
-        if accelerator._config is not None:
-            config = _settings.read_config(accelerator._config, {}, {}, accelerator.num_processes)
-            found, self._config_has_optimizer = config.settings(), config.has_optimizer
-            self._written = {name for name, (_, is_written, _) in found.items() if is_written}
-            if "max_grad_norm" in self._written and found["max_grad_norm"][0] != args.max_grad_norm:
-                raise UsageError(
-                    f"{found['max_grad_norm'][2]} is {found['max_grad_norm'][0]}, "
-                    f'but max_grad_norm is {args.max_grad_norm}. Write "auto"'
-                )
-        accelerator._given["max_grad_norm"] = max(0, args.max_grad_norm or 0)
+            raise UsageError("shardopt needs one process for each GPU. Use `shardopt launch`")
+        sharding = {"config": args.deepspeed} | (getattr(self, "_sharding", None) or {})
 
-    _config_has_optimizer = False
-    _written: frozenset[str] | set[str] = frozenset()
+        def make(**given: Any) -> Accelerator:
+            accelerator = Accelerator(**given, **sharding)
+            Plugin.hide(accelerator.state)  # The Trainer and its subclasses then act as under DDP.
+            return accelerator
+
+        with mock.patch("transformers.trainer.Accelerator", make):
+            super().create_accelerator_and_postprocess()
+        accelerator = self.accelerator
+        accelerator.gradient_accumulation_steps = 1  # The Trainer accumulates by itself.
+        own = {
+            "accumulation_steps": args.gradient_accumulation_steps,
+            "max_grad_norm": max(0, args.max_grad_norm or 0),
+        }
+        accelerator._given |= own
+        accelerator.fallbacks["micro_batch_size"] = args.per_device_train_batch_size
+        if (config := accelerator._config) is not None:
+            ranks = accelerator.num_processes
+            self._config_has_optimizer = _settings.read_config(config, {}, {}, ranks).has_optimizer
+            found = _settings.found_in(config, {}, {}, ranks)
+            self._config_has_scheduler = "schedule" in found and found["schedule"].is_written
+            _job.require_same(found, own, "the Trainer")
 
     def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
-        """Sharding moves it, and it may not fit whole."""
+        """Preparing it moves it, and it may not fit whole."""
 
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        # The original prepares its model only if none has been, and a subclass may have another.
+        if self.accelerator._models and not self.is_in_train:
+            self.accelerator.prepare_model(self.model, evaluation_mode=True)
+        return super().evaluation_loop(*args, **kwargs)
+
+    @functools.wraps(_Original.train)
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """`True` passes over the checkpoints whose save did not finish."""
-        if resume_from_checkpoint is True:
+        if resume_from_checkpoint is True:  # The last one whose save finished.
             folders = Path(self.args.output_dir).glob("checkpoint-*")
             by_step = {
                 int(m[1]): each
@@ -149,37 +158,15 @@ class Trainer(transformers.Trainer):
         return super().create_optimizer(*args, **kwargs)
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
-        if self.lr_scheduler is None and "schedule" in self._written:  # type: ignore[has-type]
-            self.lr_scheduler = _ConfigScheduler(self.optimizer)
+        if self.lr_scheduler is None and self._config_has_scheduler:  # type: ignore[has-type]
+            self.lr_scheduler = _job.ConfigScheduler(self.optimizer)
         return super().create_scheduler(*args, **kwargs)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """All ranks call it. Only the one that writes gets the whole model, and on the CPU."""
-        optimizer = self.accelerator._owner_of(self.model)
-        if optimizer is None:
-            super().save_model(output_dir, _internal_call)
-            return
-        optimizer._ranks.barrier("save_model")
-        optimizer._model.require_ready("save_model")
-        is_adapter = hasattr(self.model, "peft_config")
-        masters = {}
-        for param in optimizer._model.params:
-            if (
-                param.is_trained
-                or not is_adapter
-                or "embed" in param.name
-                or "lm_head" in param.name
-            ):
-                master = optimizer.master_weight(param.name)
-                if self.args.should_save:
-                    masters[param] = master.to(param.dtype)
-        with (
-            _gathered.showing(optimizer._model, masters),
-            _launch.together(optimizer._ranks, "save_model", FileError),
-        ):
-            super().save_model(output_dir, _internal_call)
-
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not self.accelerator._fused:
+            super()._save_optimizer_and_scheduler(output_dir)
+            return
+        self.accelerator.wait_for_everyone()  # Rank 0 has been writing the model.
         self.sharded_optimizer.save(
             Path(output_dir, SHARDS), keep=1, frozen=not hasattr(self.model, "peft_config")
         )
@@ -196,33 +183,31 @@ class Trainer(transformers.Trainer):
         """It also takes a checkpoint that the original saved, with DeepSpeed or without."""
         if checkpoint is None:
             return
-        folder, optimizer = Path(checkpoint), self.sharded_optimizer
+        folder, schedule = Path(checkpoint), None
         if (folder / SHARDS).is_dir():
-            if optimizer.resume(folder / SHARDS) is None:
+            if self.sharded_optimizer.resume(folder / SHARDS) is None:
                 raise FileError(
                     f"the save into '{folder}' did not finish. Resume from the checkpoint before it"
                 )
         elif (folder / "latest").is_file():
-            optimizer.import_deepspeed(folder)
-        elif (folder / "optimizer.pt").is_file():
-            optimizer.import_state_dict(
-                torch.load(folder / "optimizer.pt", "cpu", weights_only=True, mmap=True)
-            )
-        if (folder / SCHEDULER_NAME).is_file() and not isinstance(
-            self.lr_scheduler, _ConfigScheduler
-        ):
-            self.lr_scheduler.load_state_dict(
-                torch.load(folder / SCHEDULER_NAME, weights_only=True)
-            )
-            for group, rate in zip(
-                optimizer.param_groups, self.lr_scheduler.get_last_lr(), strict=False
-            ):
-                group["lr"] = rate
+            schedule = self.sharded_optimizer.import_deepspeed(folder).get("lr_scheduler")
+        elif self.accelerator._fused and (folder / OPTIMIZER_NAME).is_file():
+            state = torch.load(folder / OPTIMIZER_NAME, "cpu", weights_only=True, mmap=True)
+            self.sharded_optimizer.import_state_dict(state)
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        if (folder / SCHEDULER_NAME).is_file():
+            schedule = torch.load(folder / SCHEDULER_NAME, weights_only=True)
+        _job.restore_schedule(self.lr_scheduler, schedule, self.sharded_optimizer)
 
     def _load_best_model(self) -> None:
         shards = Path(self.state.best_model_checkpoint, SHARDS)
         if shards.is_dir():
             self.sharded_optimizer.load_weights(shards, allow_missing=True)
         else:
-            with self.accelerator.gathered():
-                super()._load_best_model()
+            super()._load_best_model()
+
+
+if _stand_ins.is_launched:
+    vars(sys.modules["transformers.trainer"])["Trainer"] = Trainer

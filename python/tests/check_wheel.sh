@@ -2,6 +2,6 @@
 # Usage: check_wheel.sh PACKAGE_FOLDER
 # The installed package may load its own libraries and the C and C++ runtimes, and nothing else.
 set -euo pipefail
-ldd "$1"/_native*.so | awk -v own="$(realpath "$1")/" '
+ldd "$1"/_native*.so "$1"/shardopt | awk -v own="$(realpath "$1")/" '
   $2 == "=>" && index($3, own) != 1 && $1 !~ /^lib(c|m|dl|rt|pthread|stdc\+\+|gcc_s)\.so/ { print "the wheel lacks " $1; bad = 1 }
   END { exit bad || NR == 0 }'
