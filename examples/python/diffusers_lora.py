@@ -1,6 +1,6 @@
 """Trains a LoRA for a Stable Diffusion U-Net on a folder of pictures that share one caption.
 
-    accelerate launch diffusers_lora.py MODEL pictures/ "a photo of my dog" lora/
+    shardopt launch --use_deepspeed --zero_stage 3 diffusers_lora.py MODEL pictures/ "my dog" lora/
 
 The frozen text encoder is sharded with the U-Net. `pipeline.load_lora_weights` opens the result.
 """
@@ -9,10 +9,10 @@ import argparse
 from pathlib import Path
 
 import torch
+from accelerate import Accelerator
 from diffusers import DDPMScheduler, StableDiffusionPipeline
 from peft import LoraConfig, get_peft_model_state_dict
 from PIL import Image
-from shardopt.accelerate import Accelerator
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
@@ -22,7 +22,7 @@ parser.add_argument("output")
 parser.add_argument("--steps", type=int, default=500)
 flags = parser.parse_args()
 
-accelerator = Accelerator(config=Path(__file__).with_name("zero3.json"))
+accelerator = Accelerator()
 torch.manual_seed(accelerator.process_index)
 pipeline = StableDiffusionPipeline.from_pretrained(flags.model, safety_checker=None)
 schedule = DDPMScheduler.from_config(pipeline.scheduler.config)
@@ -59,6 +59,6 @@ for step in range(flags.steps):
     if step % 50 == 0:
         accelerator.print(f"step {step:4}  loss {loss.item():.4f}")
 
-with accelerator.gathered():  # All ranks enter it, and then each has ordinary modules.
-    if accelerator.is_main_process:
-        pipeline.save_lora_weights(flags.output, get_peft_model_state_dict(unet))
+if accelerator.is_main_process:
+    adapter = get_peft_model_state_dict(accelerator.unwrap_model(unet))
+    pipeline.save_lora_weights(flags.output, adapter)

@@ -1,15 +1,14 @@
 """Fine-tunes distilgpt2 on a text file, with transformers' Trainer and a DeepSpeed config.
 
-    torchrun --nproc-per-node 2 fine_tune_gpt2.py book.txt tuned
+    shardopt launch --num_processes 2 fine_tune_gpt2.py book.txt tuned
 
-The import from shardopt is the only line that differs from a script for DeepSpeed.
+It is an ordinary script for DeepSpeed, with no line for shardopt.
 """
 
 import argparse
 from pathlib import Path
 
-from shardopt.transformers import Trainer, TrainingArguments
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", type=Path)

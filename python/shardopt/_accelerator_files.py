@@ -58,7 +58,9 @@ def _without_shards(accelerator: "Accelerator") -> Iterator[None]:
     engines = {each.sharded._model.engine for each in accelerator._fused}
 
     def is_in_shards(state: dict[str, Any]) -> bool:
-        return any(isinstance(x, ShardedTensor) and x.source.engine in engines for x in state.values())
+        return any(
+            isinstance(x, ShardedTensor) and x.source.engine in engines for x in state.values()
+        )
 
     def drop(_: Any, weights: list[dict[str, Any]], __: str) -> None:
         weights[:] = [each for each in weights if not is_in_shards(each)]

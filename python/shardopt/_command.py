@@ -83,6 +83,8 @@ def _empty_model(name: str) -> "nn.Module":
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel.from_config)
+    kind = getattr(
+        transformers, (config.architectures or [""])[0], transformers.AutoModel.from_config
+    )
     with torch.device("meta"):
         return kind(config)  # type: ignore[no-any-return]

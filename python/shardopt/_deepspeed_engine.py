@@ -67,11 +67,16 @@ class DeepSpeedEngine(_job.Wrapper):
         self._was_applied = False
         self._grad_norm: float | None = None
 
-        if optimizer is None and not _settings.read_config(config, {}, {}, ranks.size).has_optimizer:
+        if (
+            optimizer is None
+            and not _settings.read_config(config, {}, {}, ranks.size).has_optimizer
+        ):
             _job.place(model, _job.placement(config, {}), self.device, is_trained=False)
             return
         if not isinstance(optimizer, torch.optim.Optimizer):
-            params = [x for x in model.parameters() if x.requires_grad] if params is None else params
+            params = (
+                [x for x in model.parameters() if x.requires_grad] if params is None else params
+            )
             optimizer = _groups.as_groups(params) if optimizer is None else optimizer(params)
         sharded = self._sharded = _job.shard([model], optimizer, config, {}, {}, device=self.device)
         sharded._model.gradients.share = self.gradient_accumulation_steps()
@@ -140,7 +145,7 @@ class DeepSpeedEngine(_job.Wrapper):
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self.sharded_optimizer.param_groups]
 
-    def compile(self, backend: Any = "inductor", compile_kwargs: Any = None) -> None:  # type: ignore[override]
+    def compile(self, backend: Any = "inductor", compile_kwargs: Any = None) -> None:
         self.module.compile(**{"backend": backend} | (compile_kwargs or {}))
 
     def destroy(self) -> None:
@@ -248,7 +253,9 @@ class DeepSpeedEngine(_job.Wrapper):
         with torch.serialization.safe_globals(_SAFE_CLASSES):
             if any(folder.glob("*model_states.pt")):
                 if not wants_all:
-                    raise UsageError(f"'{folder}' is DeepSpeed's, and loads only with its optimizer")
+                    raise UsageError(
+                        f"'{folder}' is DeepSpeed's, and loads only with its optimizer"
+                    )
                 state = optimizer.import_deepspeed(folder)
             elif not wants_all:
                 optimizer.load_weights(folder, allow_missing=not load_module_strict)

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.dlpack import from_dlpack
 
 from shardopt import _job, _launch
 from shardopt._deepspeed_engine import DeepSpeedEngine, initialize
@@ -28,12 +29,15 @@ from shardopt._stand_ins import DEEPSPEED_VERSION
 from shardopt._tensor import ShardedTensor
 
 
-def init_distributed(*_: Any, timeout: Any = None, distributed_port: int = 29500, **__: Any) -> None:
+def init_distributed(
+    *_: Any, timeout: Any = None, distributed_port: int = 29500, **__: Any
+) -> None:
     os.environ.setdefault("MASTER_PORT", str(distributed_port))
     _job.ranks(timeout and timeout.total_seconds())
     _launch.select_device(None, [])
     if not dist.is_initialized():  # Even one rank may call PyTorch's collectives.
-        dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(store=store, rank=0, world_size=1)
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -50,7 +54,7 @@ def zero_init(
     enabled: bool = True,
     **__: Any,
 ) -> Iterator[None]:
-    """`from_pretrained` loads into shards within it. Any other model is whole until `initialize`."""
+    """`from_pretrained` loads into shards within it. Other models are whole until `initialize`."""
     source = config_dict_or_path or config or {"zero_optimization": {"stage": 3}}
     with _job.loading_as(source) if enabled else contextlib.nullcontext():
         yield
@@ -92,12 +96,14 @@ def _whole(tensor: torch.Tensor | None) -> torch.Tensor | None:
 def safe_get_full_fp32_param(tensor: nn.Parameter) -> torch.Tensor | None:
     if (param := param_of(tensor)) is None or param.dtype == torch.float32:
         return _whole(tensor)
-    return torch.from_dlpack(param.engine.native.master_weight(param.index)).to(tensor.device)
+    return from_dlpack(param.engine.native.master_weight(param.index)).to(tensor.device)
 
 
-def safe_get_full_optimizer_state(tensor: nn.Parameter, optim_state_key: str) -> torch.Tensor | None:
+def safe_get_full_optimizer_state(
+    tensor: nn.Parameter, optim_state_key: str
+) -> torch.Tensor | None:
     optimizer = _job.optimizer_of(owner_of(tensor))
-    return optimizer and optimizer.moment(tensor, optim_state_key).to(tensor.device)
+    return optimizer.moment(tensor, optim_state_key).to(tensor.device) if optimizer else None
 
 
 def safe_set_full_fp32_param(tensor: nn.Parameter, value: torch.Tensor) -> None:

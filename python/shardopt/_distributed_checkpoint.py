@@ -79,7 +79,7 @@ def chunk_at(tensor: ShardedTensor, offsets: torch.Size) -> torch.Tensor:
     source, chunks = tensor.source, _chunks(tensor)
     with plain_tensors():
         local = source.engine.staged[source] if source in source.engine.staged else source.local()
-        parts = local.split([chunk.sizes.numel() for chunk in chunks])
+        parts: list[torch.Tensor] = local.split([chunk.sizes.numel() for chunk in chunks])
         return next(
             part.view(chunk.sizes)
             for part, chunk in zip(parts, chunks, strict=True)

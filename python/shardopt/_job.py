@@ -29,6 +29,7 @@ _VARIABLES = {
     "offload_param_device": "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE",
     "zero3_init_flag": "ACCELERATE_DEEPSPEED_ZERO3_INIT",
 }
+_PLACING: tuple[str, ...] = ("stage", "offload", "shard_size")
 _launcher_config: ConfigSource | None = None
 _timeout = 1800.0
 has_sharded = False
@@ -68,9 +69,9 @@ def world_size() -> int:
 
 def placement(config: ConfigSource | None, given: dict[str, Any]) -> dict[str, Any]:
     """Those settings that say where the weights are."""
-    given = {key: given[key] for key in ("stage", "offload", "shard_size") if key in given}
+    given = {key: given[key] for key in _PLACING if key in given}
     found = {} if config is None else _settings.found_in(config, given, {}, world_size())
-    placed = {key: found[key].value for key in ("stage", "offload", "shard_size") if key in found}
+    placed = {key: found[key].value for key in _PLACING if key in found}
     placed |= {key: value for key, value in given.items() if value is not None}
     if placed.get("shard_size", 0) >= world_size():
         del placed["shard_size"]
@@ -195,7 +196,7 @@ def optimizer_of(model: ShardedModel | None) -> Optimizer | None:
 
 
 def share_state(optimizer: torch.optim.Optimizer) -> None:
-    """Collective. Shards the state of one that has no model to itself, and lets any rank read it."""
+    """Collective. Shards the state of one that has no model to itself, for any rank to read."""
     owners = (owner_of(param) for group in optimizer.param_groups for param in group["params"])
     for owner in filter(None, dict.fromkeys(owners)):
         _state.shard_state(owner, optimizer)
@@ -216,7 +217,8 @@ def report(model: ShardedModel, settings: Settings) -> None:
     names = " and ".join(type(each).__name__ for each in model.roots.values())
     count = sum(each.shape.numel() for each in model.params)
     trained = sum(each.shape.numel() for each in model.params if each.is_trained)
-    say(f"{names}: {count:,} parameters, {trained:,} trained, in {len(model.units)} units")
+    units = f"{len(model.units)} unit" + "s" * (len(model.units) != 1)
+    say(f"{names}: {count:,} parameters, {trained:,} trained, in {units}")
     engine, options = model.engine, settings.options
     choices = [f"stage {settings.stage} on {engine.ranks.size} {engine.device.type} ranks"]
     choices += [f"shard size {options.shard_size}"] if options.shard_size else []

@@ -22,11 +22,27 @@ import torch  # noqa: E402
 from accelerate.commands import launch as accelerate_launch  # noqa: E402
 
 #: The flags that stand for keys of a YAML's deepspeed_config.
-_DEEPSPEED_KEYS = """deepspeed_config_file zero_stage gradient_accumulation_steps gradient_clipping
-    offload_optimizer_device offload_param_device offload_optimizer_nvme_path
-    offload_param_nvme_path zero3_init_flag""".split()
-_REFUSED = """no_python tpu use_megatron_lm mpirun_hostfile deepspeed_hostfile
-    deepspeed_inclusion_filter deepspeed_exclusion_filter hostfile""".split()
+_DEEPSPEED_KEYS = [
+    "deepspeed_config_file",
+    "zero_stage",
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+    "offload_optimizer_device",
+    "offload_param_device",
+    "offload_optimizer_nvme_path",
+    "offload_param_nvme_path",
+    "zero3_init_flag",
+]
+_REFUSED = [
+    "no_python",
+    "tpu",
+    "use_megatron_lm",
+    "mpirun_hostfile",
+    "deepspeed_hostfile",
+    "deepspeed_inclusion_filter",
+    "deepspeed_exclusion_filter",
+    "hostfile",
+]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -130,7 +146,9 @@ def _config_of(args: argparse.Namespace, defaults: Any) -> dict[str, Any] | None
     """The sharding that the YAML and the flags ask for, in the form of a YAML."""
     if args.use_deepspeed:
         written = getattr(defaults, "deepspeed_config", None) or {}
-        given = {key: getattr(args, key) for key in _DEEPSPEED_KEYS if getattr(args, key) is not None}
+        given = {
+            key: getattr(args, key) for key in _DEEPSPEED_KEYS if getattr(args, key) is not None
+        }
         if "deepspeed_config_file" in given:
             given["deepspeed_config_file"] = os.path.abspath(given["deepspeed_config_file"])
         settings = written | given or {"zero_stage": 2}

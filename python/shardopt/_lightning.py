@@ -83,7 +83,9 @@ class Sharding:
             ranks = self.world_size
             has_optimizer = _settings.read_config(self.config, {}, {}, ranks).has_optimizer
             found = _settings.found_in(self.config, {}, {}, ranks)
-            clipping = {"max_grad_norm": trainer.gradient_clip_val} if trainer.gradient_clip_val else {}
+            clipping = (
+                {"max_grad_norm": trainer.gradient_clip_val} if trainer.gradient_clip_val else {}
+            )
             _job.require_same(found, own | clipping, "Lightning's Trainer")
             agreed = _job.agreed_precision(found, precision, "the Trainer's precision")
             if agreed == "fp16" and precision != "fp16":
@@ -102,7 +104,8 @@ class Sharding:
         )
         module.to(self.root_device)  # It tells the module and its metrics where they are.
         if has_optimizer:
-            self.optimizers, self.lr_scheduler_configs = [self.sharded_optimizer], []
+            self.optimizers = [self.sharded_optimizer]
+            self.lr_scheduler_configs.clear()
 
     def pre_backward(self, closure_loss: torch.Tensor) -> None:
         """There is no reducer to prepare."""
@@ -149,7 +152,9 @@ def stand_in(package: ModuleType) -> None:
         given.apply_defaults()
         values = given.arguments
         shared = values.keys() & inspect.signature(strategies.DDPStrategy).parameters.keys()
-        config = values["config"] or os.environ.get(original.DEEPSPEED_ENV_VAR) or _config_of(values)
+        config = (
+            values["config"] or os.environ.get(original.DEEPSPEED_ENV_VAR) or _config_of(values)
+        )
         Sharding.__init__(self, config=config, **{key: values[key] for key in shared})
 
     ours = type("DeepSpeedStrategy", (strategy_of(package.__name__),), {"__init__": __init__})

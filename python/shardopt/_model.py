@@ -140,7 +140,9 @@ class ShardedModel:
 
     def lay_out(self, wanted: set[nn.Parameter] | None = None) -> None:
         """Collective. If there is no room for the new engine beside the old, nothing changes."""
-        self._lay_out(wanted or set(), [each for each in _owners_of(self.roots) if each is not self])
+        self._lay_out(
+            wanted or set(), [each for each in _owners_of(self.roots) if each is not self]
+        )
 
     @plain_tensors()
     def _lay_out(self, wanted: set[nn.Parameter], others: list["ShardedModel"]) -> None:
@@ -267,7 +269,9 @@ class ShardedModel:
         self.engine.flush()
         # As DDP does: before each training pass, and before the first pass after one.
         is_training = torch.is_grad_enabled() and entry.module.training
-        syncs = entry.is_root and self._syncs_gradients and (is_training or self._buffers_may_differ)
+        syncs = (
+            entry.is_root and self._syncs_gradients and (is_training or self._buffers_may_differ)
+        )
         if is_training and not Engine.is_alone:
             self.engine.commit()
         elif not self._meet_for(entry, syncs):

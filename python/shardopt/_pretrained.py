@@ -42,11 +42,19 @@ def attach(modeling: ModuleType) -> None:
     _private.require(modeling.__name__)
     _private.require("transformers.core_model_loading")
     kind = modeling.PreTrainedModel
-    load, finalize, save = kind._load_pretrained_model, kind._finalize_model_loading, kind.save_pretrained
+    load, finalize, save = (
+        kind._load_pretrained_model,
+        kind._finalize_model_loading,
+        kind.save_pretrained,
+    )
     save_file = modeling.safe_save_file
 
-    def load_into_shards(model: Any, state: Any, files: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
-        with _into_shards(modeling, model) if _all_load(model, config) else contextlib.nullcontext():
+    def load_into_shards(
+        model: Any, state: Any, files: Any, config: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        with (
+            _into_shards(modeling, model) if _all_load(model, config) else contextlib.nullcontext()
+        ):
             return load(model, state, files, config, *args, **kwargs)
 
     def finalize_shards(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -97,7 +105,9 @@ def _into_shards(modeling: ModuleType, model: nn.Module) -> Iterator[None]:
     _job.shard_without_optimizer(model, _job.loading, None, is_trained=False)
     set_whole, safe_open = core_model_loading.set_param_for_module, modeling.safe_open
 
-    def set_param(model: nn.Module, name: str, value: torch.Tensor, info: Any, *args: Any, **kwargs: Any) -> None:
+    def set_param(
+        model: nn.Module, name: str, value: torch.Tensor, info: Any, *args: Any, **kwargs: Any
+    ) -> None:
         path, _, leaf = name.rpartition(".")
         tensor = own_parameters(model.get_submodule(path)).get(leaf)
         param = param_of(tensor)
@@ -139,7 +149,7 @@ def write_safetensors(tensors: dict[str, torch.Tensor], path: str, metadata: Any
             file.write(len(text).to_bytes(8, "little") + text)
             for tensor in map(tensors.__getitem__, names):
                 whole = tensor.whole(copy=False) if isinstance(tensor, ShardedTensor) else tensor
-                file.write(whole.detach().cpu().reshape(-1).view(torch.uint8).numpy())
+                file.write(whole.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -26,8 +26,8 @@ _NAMES = {
         Trainer._move_model_to_device Trainer._save_optimizer_and_scheduler
         Trainer._load_optimizer_and_scheduler Trainer._load_from_checkpoint
         Trainer._load_best_model""",
-    "transformers.modeling_utils": """safe_open safe_save_file PreTrainedModel._load_pretrained_model
-        PreTrainedModel._finalize_model_loading""",
+    "transformers.modeling_utils": """safe_open safe_save_file
+        PreTrainedModel._load_pretrained_model PreTrainedModel._finalize_model_loading""",
     "transformers.core_model_loading": "set_param_for_module",
     "transformers.integrations.deepspeed": "set_hf_deepspeed_config",
     "lightning.pytorch.strategies": """DDPStrategy._timeout DDPStrategy._layer_sync
@@ -36,7 +36,7 @@ _NAMES = {
 
 
 def require(module: str) -> None:
-    """Raises ImportError unless that module has the names. It may be in the middle of its import."""
+    """Raises ImportError unless that module has the names. It may be half imported."""
     library = module.partition(".")[0]
     version = importlib.metadata.version(library)
     first, last = _VERSIONS[library]
@@ -52,5 +52,5 @@ def require(module: str) -> None:
 
 def _has(owner: Any, member: str) -> bool:
     constructors = [vars(each).get("__init__") for each in getattr(owner, "__mro__", ())]
-    codes = [each.__code__ for each in constructors if hasattr(each, "__code__")]  # type: ignore[union-attr]
+    codes = [each.__code__ for each in constructors if hasattr(each, "__code__")]
     return hasattr(owner, member) or any(member in code.co_names for code in codes)

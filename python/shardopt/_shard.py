@@ -165,7 +165,9 @@ def build_without_optimizer(
         roots = _roots_of(model)
         place = _launch.select_device(device, list(model.parameters()))
     settings.options.threads = torch.get_num_threads()
-    return ShardedModel(roots, None, list, settings, _launch.ranks_on(place, host), place, is_trained)
+    return ShardedModel(
+        roots, None, list, settings, _launch.ranks_on(place, host), place, is_trained
+    )
 
 
 def fallbacks_of(optimizer: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Makes the `deepspeed` of transformers' `TrainingArguments` neither need DeepSpeed nor start it."""
+"""Makes the `deepspeed` of `TrainingArguments` neither need DeepSpeed nor start it."""
 
 import json
 from collections.abc import Callable

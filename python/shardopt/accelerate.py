@@ -81,7 +81,9 @@ class Accelerator(_Original):
         super().__init__(*args, **kwargs)
         self.scaler = None  # The loss scale is the engine's.
         if self.scaler_handler is not None:
-            self._extras["loss_scale"] = _loss_scale_of(self.scaler_handler) | dict(loss_scale or {})
+            self._extras["loss_scale"] = _loss_scale_of(self.scaler_handler) | dict(
+                loss_scale or {}
+            )
         if (
             self.distributed_type in (DistributedType.FSDP, DistributedType.MEGATRON_LM)
             or self.mixed_precision not in _PRECISIONS
@@ -154,7 +156,9 @@ class Accelerator(_Original):
             self.fallbacks.setdefault("micro_batch_size", size)
 
         results = list(args)
-        places = [i for i, x in enumerate(args) if isinstance(x, torch.optim.Optimizer | DummyOptim)]
+        places = [
+            i for i, x in enumerate(args) if isinstance(x, torch.optim.Optimizer | DummyOptim)
+        ]
         for index in places:
             if not isinstance(given := args[index], FusedOptimizer | SecondOptimizer):
                 dummies = [each for each in args if isinstance(each, DummyScheduler)]
@@ -185,12 +189,17 @@ class Accelerator(_Original):
         if not trained <= {param for each in models for param in each.parameters()}:
             if is_dummy:
                 raise UsageError("prepare a DummyOptim together with all models that it trains")
-            _job.say(f"{type(optimizer).__name__} runs its own step, since it has no model to itself")
+            _job.say(
+                f"{type(optimizer).__name__} runs its own step, since it has no model to itself"
+            )
             return SecondOptimizer(optimizer, self._max_grad_norm)
 
         fallbacks = dict(self.fallbacks)
         if is_dummy:
-            numbers = {"lr": optimizer.lr, "weight_decay": optimizer.weight_decay} | optimizer.kwargs
+            numbers = {
+                "lr": optimizer.lr,
+                "weight_decay": optimizer.weight_decay,
+            } | optimizer.kwargs
             fallbacks |= {key: numbers.get(key) for key in ("lr", "betas", "eps", "weight_decay")}
         if scheduler is not None:
             fallbacks["warmup_steps"] = scheduler.warmup_num_steps

@@ -52,7 +52,9 @@ def _pass_local_rank() -> None:
     """Only to a parser that takes it, since the script may not be one for `deepspeed`."""
     parse = argparse.ArgumentParser.parse_known_args
 
-    def parse_with_rank(self: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
+    def parse_with_rank(
+        self: argparse.ArgumentParser, args: Any = None, namespace: Any = None
+    ) -> Any:
         if args is None and "--local_rank" in self.format_usage():
             args = [f"--local_rank={os.environ.get('LOCAL_RANK', 0)}", *sys.argv[1:]]
         return parse(self, args, namespace)

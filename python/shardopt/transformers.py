@@ -66,7 +66,8 @@ class Trainer(_Original):
 
     _config_has_optimizer = _config_has_scheduler = False
 
-    @functools.wraps(_Original.__init__)  # Some libraries read its signature.
+    # Some libraries read its signature.
+    @functools.wraps(_Original.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, sharding: dict[str, Any] | None = None, **kwargs: Any) -> None:
         self._sharding = sharding
         super().__init__(*args, **kwargs)

@@ -2,9 +2,9 @@
 
 import contextlib
 
-import shardopt
+import shardopt._shard  # noqa: F401
 
 with contextlib.suppress(ImportError):
     import diffusers.models.unets  # noqa: F401
     import peft  # noqa: F401
-    import shardopt.transformers  # noqa: F401
+    import transformers.trainer  # noqa: F401

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import tempfile
 import traceback
 from pathlib import Path
@@ -14,6 +15,11 @@ import torch
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload"])
+
+
+def use_deepspeed():
+    """It lies outside the environment, since a user need not have it."""
+    sys.path.append(str(Path(__file__).parents[2] / "build/deepspeed"))
 
 
 def free_port():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import shardopt
 import torch
-from ranks import outcomes, run
+from ranks import outcomes, run, use_deepspeed
 from toy import ADAM, Block, Toy, assert_close, masters, toy_loss, train, train_plainly, weights
 
 
@@ -88,6 +88,7 @@ def partly_frozen():
 
 
 def train_with_deepspeed(rank, stage, folder):
+    use_deepspeed()
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled.
@@ -133,7 +134,6 @@ def continue_deepspeed(rank, folder):
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_a_run_of_deepspeed_goes_on_as_it_would_have(stage, tmp_path):
-    pytest.importorskip("deepspeed")
     wanted = run(3, train_with_deepspeed, stage, tmp_path)[0]
     assert_close(run(2, continue_deepspeed, tmp_path)[0], wanted)
 

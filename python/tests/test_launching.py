@@ -14,6 +14,7 @@ import safetensors.torch
 import shardopt
 import torch
 import transformers
+from commands import finish, output_of, shardopt_launch, start, torchrun
 from PIL import Image
 from ranks import free_port
 from test_models import unet
@@ -25,57 +26,6 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples/python"
 JOB = Path(__file__).with_name("job.py")
 TRAIN_GPT = ROOT / "build/release/bin/train_gpt"
-
-
-def start(*command, **variables):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | variables
-    return subprocess.Popen(
-        list(map(str, command)),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        env=environment,
-    )
-
-
-def finish(process):
-    try:
-        return process.communicate(timeout=600)[0]
-    finally:
-        process.terminate()
-
-
-def output_of(*command, **variables):
-    process = start(*command, **variables)
-    output = finish(process)
-    assert process.returncode == 0, output
-    return output
-
-
-def torchrun():
-    return [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        f"--master-port={free_port()}",
-    ]
-
-
-def accelerate_launch(folder):
-    """With the kind of file that a user of DeepSpeed has."""
-    path = folder / "accelerate.yaml"
-    path.write_text(
-        "compute_environment: LOCAL_MACHINE\ndistributed_type: DEEPSPEED\nnum_processes: "
-        "2\ndeepspeed_config:\n  zero_stage: 3\n"
-    )
-    return [
-        sys.executable,
-        "-m",
-        "accelerate.commands.launch",
-        f"--config_file={path}",
-        f"--main_process_port={free_port()}",
-    ]
 
 
 def require_results(folder, ranks):
@@ -186,6 +136,8 @@ def test_the_example_of_trainer_lowers_the_loss(tmp_path):
     text = ROOT / "README.md"
     output_of(
         *torchrun(),
+        "-m",
+        "shardopt.run",
         EXAMPLES / "fine_tune_gpt2.py",
         text,
         tmp_path / "tuned",
@@ -224,7 +176,7 @@ def test_the_example_of_diffusers_writes_a_lora_that_a_pipeline_opens(tmp_path):
     (tmp_path / "pictures").mkdir()
     Image.new("RGB", (20, 20), "red").save(tmp_path / "pictures/red.png")
     output_of(
-        *accelerate_launch(tmp_path),
+        *shardopt_launch(tmp_path),
         EXAMPLES / "diffusers_lora.py",
         tmp_path / "base",
         tmp_path / "pictures",

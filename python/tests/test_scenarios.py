@@ -151,12 +151,9 @@ def save_lora(rank, folder, savers):
     }
 
 
-def test_a_save_on_one_rank_is_an_error_and_on_all_gives_the_whole_adapter(tmp_path):
-    for error in outcomes(3, save_lora, tmp_path, [0]):
-        assert isinstance(error, shardopt.GroupError)
-        assert "rank 0 called save_state()" in str(error)
-        assert "All ranks must make these calls" in str(error)
-    adapter = run(3, save_lora, tmp_path, [0, 1, 2])[0]
+@pytest.mark.parametrize("savers", [[0], [0, 1, 2]])
+def test_a_save_on_one_rank_or_on_all_gives_the_whole_adapter(savers, tmp_path):
+    adapter = run(3, save_lora, tmp_path, savers)[0]
     assert all(each.any() for each in adapter.values())
     assert_close(
         safetensors.torch.load_file(tmp_path / "pytorch_lora_weights.safetensors"), adapter, 0

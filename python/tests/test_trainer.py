@@ -1,5 +1,7 @@
 """Our `Trainer` gives what transformers' own gives."""
 
+import copy
+import importlib
 import json
 from functools import partial
 from unittest import mock
@@ -8,7 +10,7 @@ import pytest
 import shardopt
 import torch
 import transformers
-from ranks import outcomes, run
+from ranks import outcomes, run, use_deepspeed
 from shardopt import transformers as ours
 from test_models import llama, with_lora
 from toy import assert_close
@@ -160,7 +162,31 @@ def test_a_config_that_contradicts_the_arguments_is_refused(tmp_path):
         assert "gradient_clipping" in str(error)
 
 
+def with_original_arguments(rank, folder, config, library, settings=None):
+    use_deepspeed()
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled.
+    with mock.patch.object(ours, "Trainer", importlib.import_module(library).Trainer):
+        return fine_tune(
+            rank, folder, "llama", config, None, settings, transformers.TrainingArguments
+        )
+
+
 def test_the_original_arguments_serve_too(tmp_path):
     run(2, fine_tune, tmp_path / "ours", "llama", AUTO)
-    run(2, fine_tune, tmp_path / "mixed", "llama", AUTO, None, None, transformers.TrainingArguments)
+    run(2, with_original_arguments, tmp_path / "mixed", AUTO, "shardopt.transformers")
     assert_close(final(tmp_path / "mixed"), final(tmp_path / "ours"), 0)
+
+
+@pytest.mark.parametrize("config", [SCHEDULED, AUTO])
+def test_a_checkpoint_of_deepspeed_resumes_with_its_schedule(config, tmp_path):
+    """With one rank, since on CPUs accelerate takes each of DeepSpeed's for the first."""
+    config, settings = copy.deepcopy(config), {"eval_strategy": "no"}
+    config["optimizer"]["params"]["torch_adam"] = True
+    config["zero_optimization"] = {"stage": 2, "reduce_bucket_size": 10000}
+    wanted = run(1, with_original_arguments, tmp_path / "old", config, "transformers", settings)[0]
+    checkpoint = str(tmp_path / "old/checkpoint-3")
+    got = run(1, fine_tune, tmp_path / "new", "llama", config, checkpoint, settings)[0]
+    assert_close(got[:, 3], wanted[:, 3], 1e-9)
+    assert_close(final(tmp_path / "new"), final(tmp_path / "old"))
