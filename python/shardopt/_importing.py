@@ -11,6 +11,7 @@ from shardopt import _buffers, _groups
 from shardopt._layout import TYPES
 from shardopt._model import ShardedModel
 from shardopt._native import UsageError
+from shardopt._tensor import ShardedTensor
 
 #: A tensor's elements in order, in one or more pieces.
 Pieces = list[torch.Tensor]
@@ -50,7 +51,8 @@ class Run:
 
 def _array(pieces: Pieces) -> tuple[str, list[torch.Tensor]]:
     dtype = pieces[0].dtype if pieces[0].dtype in TYPES else torch.float32
-    flat = [each.detach().to("cpu", dtype).contiguous().view(-1) for each in pieces]
+    whole = (each.whole() if isinstance(each, ShardedTensor) else each for each in pieces)
+    flat = [each.detach().to("cpu", dtype).contiguous().view(-1) for each in whole]
     return TYPES[dtype], [each.view(torch.uint8) for each in flat if len(each)]
 
 

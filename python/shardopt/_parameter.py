@@ -46,7 +46,9 @@ _OF_THE_TYPE = _names(
 _ATTRIBUTES_WITH_VALUES = _names("data T mT H mH real imag __cuda_array_interface__")
 #: Each gives the tensor itself if it changes nothing. One that is no first operand lends its type.
 _CONVERSIONS = _names("to cpu cuda float half bfloat16 contiguous type type_as")
-_WITHOUT_GRADIENT = _names("data detach tolist numpy item data_ptr untyped_storage __array__")
+_WITHOUT_GRADIENT = _names(
+    "data detach tolist numpy item data_ptr untyped_storage __array__ __dlpack__"
+)
 #: Autocast rounds all their operands.
 _AUTOCAST = _names(
     "linear addmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"

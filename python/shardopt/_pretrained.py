@@ -102,7 +102,7 @@ def _into_shards(modeling: ModuleType, model: nn.Module) -> Iterator[None]:
     from transformers import core_model_loading
 
     assert _job.loading is not None
-    _job.shard_without_optimizer(model, _job.loading, None, is_trained=False)
+    sharded = _job.shard_without_optimizer(model, _job.loading, None, is_trained=False)
     set_whole, safe_open = core_model_loading.set_param_for_module, modeling.safe_open
 
     def set_param(
@@ -130,6 +130,14 @@ def _into_shards(modeling: ModuleType, model: nn.Module) -> Iterator[None]:
         mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # It would read all ahead.
     ):
         yield
+    # What the files lacked is transformers' to make or to tie, and it expects that on meta.
+    empty = {
+        each: nn.Parameter(torch.empty_like(each, device="meta"), each.requires_grad)
+        for each, param in sharded.by_tensor.items()
+        if not sharded.engine.native.is_set(param.index)
+    }
+    for own in map(own_parameters, model.modules()):
+        own.update({name: empty[each] for name, each in own.items() if each in empty})
 
 
 def write_safetensors(tensors: dict[str, torch.Tensor], path: str, metadata: Any) -> None:

@@ -122,6 +122,9 @@ class ShardedTensor(torch.Tensor):
     def data_ptr(self) -> int:
         return self._exposed().data_ptr()
 
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._exposed().__dlpack__(**options)
+
     def untyped_storage(self) -> torch.UntypedStorage:
         if private.is_compiler_at_work():
             return super().untyped_storage()

@@ -130,9 +130,12 @@ def wrapper(
     kind: type[torch.Tensor], like: torch.Tensor, dtype: torch.dtype, device: torch.device
 ) -> Any:
     """A tensor of that class with the shape and strides of `like`, and no memory."""
-    return torch.Tensor._make_wrapper_subclass(
+    tensor = torch.Tensor._make_wrapper_subclass(
         kind, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
     )
+    message = "shardopt: an extension asked for the memory of a sharded tensor. Pass its whole()"
+    forbid_access(torch.Tensor.untyped_storage(tensor), message)
+    return tensor
 
 
 def has_own_memory(tensor: torch.Tensor) -> bool:

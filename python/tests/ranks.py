@@ -6,7 +6,6 @@ import os
 import pickle
 import signal
 import socket
-import sys
 import tempfile
 import traceback
 from pathlib import Path
@@ -15,11 +14,8 @@ import torch
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload"])
-
-
-def use_deepspeed():
-    """It lies outside the environment, since a user need not have it."""
-    sys.path.append(str(Path(__file__).parents[2] / "build/deepspeed"))
+#: It lies outside the environment, since a user need not have it.
+DEEPSPEED = str(Path(__file__).parents[2] / "build/deepspeed")
 
 
 def free_port():
@@ -50,7 +46,7 @@ def _rank_main(function, arguments, rank, variables, folder):
     Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
 
 
-def outcomes(count, function, *arguments, variables=None):
+def outcomes(count, function, *arguments, variables=None, context=_context):
     """What `function(rank, *arguments)` returned or raised on each rank. None for one that died."""
     variables = {
         "WORLD_SIZE": str(count),
@@ -61,7 +57,7 @@ def outcomes(count, function, *arguments, variables=None):
     } | (variables or {})
     with tempfile.TemporaryDirectory() as folder:
         processes = [
-            _context.Process(target=_rank_main, args=(function, arguments, rank, variables, folder))
+            context.Process(target=_rank_main, args=(function, arguments, rank, variables, folder))
             for rank in range(count)
         ]
         try:
@@ -77,9 +73,9 @@ def outcomes(count, function, *arguments, variables=None):
         return [pickle.loads(path.read_bytes()) if path.exists() else None for path in paths]
 
 
-def run(count, function, *arguments, variables=None):
+def run(count, function, *arguments, **options):
     """What each rank returned. None may raise or die."""
-    results = outcomes(count, _boxed, function, *arguments, variables=variables)
+    results = outcomes(count, _boxed, function, *arguments, **options)
     errors = [each for each in results if isinstance(each, BaseException)]
     for error in sorted(errors, key=lambda each: type(each).__name__ == "GroupError"):
         raise error

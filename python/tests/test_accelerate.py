@@ -4,7 +4,7 @@ import accelerate
 import pytest
 import shardopt
 import torch
-from accelerate.utils import DummyOptim, DummyScheduler
+from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from ranks import outcomes, run
 from shardopt.accelerate import Accelerator
 from test_training import plain_toy

@@ -1,6 +1,7 @@
 """No wait is endless, a failed save loses nothing, and a failed load changes nothing."""
 
 import contextlib
+import copy
 import multiprocessing
 import os
 import resource
@@ -175,14 +176,13 @@ def test_a_state_that_cannot_be_read_is_refused_before_anything_is_loaded(tmp_pa
 def import_a_nan(_):
     model, opt = sharded()
     train(opt, model, [0])
-    state = opt.state_dict()
+    state, before = (copy.deepcopy(opt.state_dict()) for _ in range(2))
     for entry in state["state"].values():
         entry["exp_avg"] += 1
     entry["exp_avg"].view(-1)[-1] = torch.nan
-    before = opt.state_dict()["state"]
     with pytest.raises(shardopt.UsageError, match="must be finite"):
         opt.import_state_dict(state)
-    assert_close(opt.state_dict()["state"], before, 0)
+    assert_close(opt.state_dict()["state"], before["state"], 0)
 
 
 def test_an_import_that_fails_on_one_rank_changes_nothing_on_any():

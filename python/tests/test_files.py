@@ -1,12 +1,13 @@
 """Checkpoints, and runs that are brought over from PyTorch and DeepSpeed."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import shardopt
 import torch
-from ranks import outcomes, run, use_deepspeed
+from ranks import DEEPSPEED, outcomes, run
 from toy import ADAM, Block, Toy, assert_close, masters, toy_loss, train, train_plainly, weights
 
 
@@ -88,7 +89,7 @@ def partly_frozen():
 
 
 def train_with_deepspeed(rank, stage, folder):
-    use_deepspeed()
+    sys.path.append(DEEPSPEED)
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled.

@@ -22,6 +22,7 @@ def test_reading_a_weight(on):
         (torch.cat([weight, weight]), weight @ weight.t(), torch.linalg.svdvals(weight)),
         (weight.std(0), (weight > 0).sum(), weight.detach().clone(), weight.isnan().any()),
         nn.utils.parameters_to_vector(model.parameters()),
+        torch.from_dlpack(weight.data).clone(),
         (isinstance(weight, nn.Parameter), weight.is_leaf, weight.element_size(), len(weight)),
     )
 

@@ -70,7 +70,7 @@ def test_an_accelerate_script_saves_validates_and_resumes(tmp_path):
     script = SCRIPTS / "with_accelerate.py"
     output = output_of(*shardopt_launch(tmp_path), script, tmp_path / "ours", 4)
     assert_close(result(tmp_path / "ours"), result(tmp_path / "ddp"))
-    assert "shardopt: Toy and Block and Block: 13,233 parameters, 10,760 trained" in output
+    assert "shardopt: Toy and Block: 11,092 parameters, 11,092 trained" in output
     assert "stage 3 on 2 cpu ranks, fp32, accumulation 2" in output
 
     for stage, saver in (2, "ours"), (3, "ddp"):

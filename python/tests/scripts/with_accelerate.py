@@ -17,9 +17,8 @@ average, by_hand = EMAModel(model.parameters(), decay=0.9), copy.deepcopy(critic
 trained = [*model.parameters(), *critic.parameters()]
 optimizer = torch.optim.AdamW(trained, **ADAM)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
-model, critic, frozen, optimizer, scheduler = accelerator.prepare(
-    model, critic, frozen, optimizer, scheduler
-)
+model, critic, optimizer, scheduler = accelerator.prepare(model, critic, optimizer, scheduler)
+frozen = accelerator.prepare_model(frozen, evaluation_mode=True)
 
 
 def save_hook(models, weights, output):
