@@ -242,7 +242,7 @@ class _Missing(type):
 
     def __call__(cls, *_: Any, **__: Any) -> Any:
         name = next(each for each in cls.__mro__ if each.__bases__ == (object,)).__name__
-        raise UsageError(f"shardopt has no {name}. docs/coming-from-deepspeed.md lists its calls")
+        raise UsageError(f"shardopt has no {name}. docs/integrations.md lists its calls")
 
 
 @functools.cache
