@@ -34,6 +34,9 @@ struct SaveOptions {
   /// More of this rank's own bytes, of any size, in host or device memory. They are borrowed for
   /// the call. `resume` verifies them, and leaves the reading to `read_saved_array`.
   std::map<std::string, std::span<const std::byte>> arrays{};
+  /// Saves the last finished step even if there are gradients since, which stay as they are. A
+  /// resumed run lacks them.
+  bool allow_gradients = false;
 };
 
 struct CheckpointInfo {

@@ -43,7 +43,7 @@ def save(accelerator: "Accelerator", given: str | None, write: Callable[[str], A
         with _without_shards(accelerator), _launch.together(ranks, "save_state", FileError):
             write(str(partial))
         for index, each in enumerate(accelerator._fused):
-            each.sharded.save(partial / SHARDS / str(index))
+            each.sharded.save(partial / SHARDS / str(index), allow_gradients=True)
     except BaseException:
         project.iteration = iteration
         shutil.rmtree(partial, ignore_errors=True)

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -60,6 +61,7 @@ class DeepSpeedEngine(_job.Wrapper):
         self.device = _launch.select_device(None, list(model.parameters()))
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
         self.training_dataloader: Any = None
+        self.tput_timer = SimpleNamespace(update_epoch_count=lambda: None)  # It only logs.
         self.optimizer = self.lr_scheduler = None
         self._source, self._found = config, _settings.found_in(config, {}, {}, ranks.size)
         self._sharded: Optimizer | None = None
@@ -227,6 +229,7 @@ class DeepSpeedEngine(_job.Wrapper):
                 state | dict(client_state or {}),
                 keep=1,
                 frozen=not exclude_frozen_parameters,
+                allow_gradients=True,
             )
         if save_latest:  # Each rank, so that none can go on before the file is there.
             partial = Path(save_dir, f".latest.{self.global_rank}")

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 import logging
+import operator
 import os
 from collections.abc import Iterable, Iterator
 from types import ModuleType
@@ -184,6 +185,11 @@ def _checkpoint(function: Any, *args: Any) -> Any:
     return checkpoint(function, *args, use_reentrant=True)
 
 
+def _set_attribute(module: nn.Module, path: str, value: Any) -> None:
+    parent, _, name = path.rpartition(".")
+    setattr(module.get_submodule(parent), name, value)
+
+
 def _hint(*_: Any, **__: Any) -> None:
     """For the calls that tell DeepSpeed's stage 3 what ours finds by itself."""
 
@@ -212,6 +218,11 @@ _MODULES: dict[str, dict[str, Any]] = {
         **{name: each for name, each in vars(dist).items() if not name.startswith("_")},
         "init_distributed": init_distributed,
         "get_local_rank": lambda: int(os.environ.get("LOCAL_RANK", 0)),
+    },
+    ".compression": {},
+    ".compression.helper": {
+        "recursive_getattr": lambda module, path: operator.attrgetter(path)(module),
+        "recursive_setattr": _set_attribute,
     },
     ".ops": {},
     ".ops.adam": _ADAM,

@@ -193,6 +193,7 @@ class Optimizer:
         keep_every: int | None,
         background: bool,
         frozen: bool,
+        allow_gradients: bool,
         arrays: Mapping[str, Any],
         /,
     ) -> Path: ...

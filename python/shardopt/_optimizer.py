@@ -330,6 +330,7 @@ class Optimizer(torch.optim.Optimizer):
         keep_every: int | None = None,
         background: bool = False,
         frozen: bool = True,
+        allow_gradients: bool = False,
     ) -> Path:
         """Writes a checkpoint into a new subfolder of `folder`, which it returns.
 
@@ -341,19 +342,23 @@ class Optimizer(torch.optim.Optimizer):
             keep: Removes older checkpoints, but for this many and the multiples of `keep_every`.
             background: Returns once the shard has been copied, and writes it on a thread.
             frozen: False leaves the frozen weights out.
+            allow_gradients: Saves the last step even amid an accumulation, which a resume lacks.
         """
         self._model.require_ready("save")
-        self._set_other_gradients_aside()
+        allow_gradients |= self._model.gradients.are_applied
+        allow_gradients |= not any(each.has_gradient for each in self._update.params)
         if isinstance(self._update, Kernels):
             self._update.take_state()
         have_all_come = self._ranks.meet("save", ascii(os.fspath(folder)))
         with _launch.together(self._ranks, "save") if have_all_come else contextlib.nullcontext():
             data = _saving.pack_state(state, self._settings_dict())
             arrays = _saving.pack_arrays(self._update)
-        return self._engine.save(folder, data, keep, keep_every, background, frozen, arrays)
+        return self._engine.save(
+            folder, data, keep, keep_every, background, frozen, allow_gradients, arrays
+        )
 
     def _set_other_gradients_aside(self) -> None:
-        """The engine refuses to save or resume while it has any. No step of ours awaits these."""
+        """The engine refuses to resume while it has any. No step of ours awaits these."""
         own = set() if self._model.gradients.are_applied else set(self._update.params)
         self._model.gradients.set_aside([each for each in self._model.params if each not in own])
         self._model.gradients.follow_drops()

@@ -97,6 +97,8 @@ class Accelerator(_Original):
         self._ranks = _job.ranks(timeout.total_seconds() if timeout else None)
         self._follow_config()
         self.native_amp = self.mixed_precision != "no"
+        if self.native_amp and _stand_ins.is_launched and not torch.cuda.is_available():
+            _autocast_cpu_for_cuda(_settings.AUTOCAST[self.mixed_precision])
         if lean:
             if self.mixed_precision != "bf16":
                 raise UsageError(f"lean is for bf16, and mixed_precision is {self.mixed_precision}")
@@ -355,6 +357,27 @@ def _leave_deepspeed_mode() -> None:
         is_gpu = state.device.type == "cuda"
         several = DistributedType.MULTI_GPU if is_gpu else DistributedType.MULTI_CPU
         state.distributed_type = several if state.num_processes > 1 else DistributedType.NO
+
+
+@functools.cache
+def _autocast_cpu_for_cuda(precision: torch.dtype | None) -> None:
+    """A script for GPUs relies on its `autocast("cuda")` where it mixes 16 bits with fp32."""
+    construct = torch.autocast.__init__
+
+    @functools.wraps(construct)
+    def __init__(
+        self: Any,
+        device_type: str,
+        dtype: Any = None,
+        enabled: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if device_type == "cuda" and enabled:
+            device_type, dtype = "cpu", dtype or precision
+        construct(self, device_type, dtype, enabled, *args, **kwargs)
+
+    torch.autocast.__init__ = __init__  # type: ignore[method-assign]
 
 
 def _stand_in() -> None:

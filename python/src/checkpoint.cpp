@@ -146,16 +146,18 @@ void bind_checkpoint(nb::module_& module, nb::class_<Optimizer>& optimizer) {
           "save",
           [](Optimizer& self, const Path& folder, const nb::bytes& state,
              std::optional<std::int64_t> keep, std::optional<std::int64_t> keep_every,
-             bool background, bool frozen,
+             bool background, bool frozen, bool allow_gradients,
              const std::map<std::string, nb::ndarray<nb::c_contig>>& arrays) {
             so::SaveOptions options{
                 {state.c_str(), state.size()}, keep, background, frozen, keep_every};
+            options.allow_gradients = allow_gradients;
             for (const auto& [name, array] : arrays)
               options.arrays[name] = {static_cast<const std::byte*>(array.data()), array.nbytes()};
             const nb::gil_scoped_release release;
             return so::save(self, folder, options);
           },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
+          nb::arg())
       .def("import_state", import_state)
       .def("lend", lend)
       .def("lend_unsaved",

@@ -80,6 +80,15 @@ def test_an_accelerate_script_saves_validates_and_resumes(tmp_path):
         assert_close(result(folder), result(tmp_path / "ddp"))
 
 
+def test_autocast_for_a_gpu_holds_on_the_cpu(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import accelerate, torch\naccelerate.Accelerator(mixed_precision='bf16')\n"
+        "with torch.autocast('cuda'):\n"
+        "    assert torch.nn.Linear(2, 2)(torch.ones(2)).dtype == torch.bfloat16"
+    )
+    launched(tmp_path / "script.py")
+
+
 def trained(folder):
     files = {str(x.relative_to(folder)): load_file(x) for x in folder.rglob("*.safetensors")}
     assert files

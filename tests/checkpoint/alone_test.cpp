@@ -60,6 +60,27 @@ TEST_CASE("or when their optimizers have ended, and they have returned") {
   }
 }
 
+TEST_CASE("a save amid an accumulation has the last step, and leaves the gradients") {
+  const TwoUnits m;
+  for (const int savers : {1, 2}) {
+    const ScratchFolder run;
+    train({2, {2}}, m.model, [&](TestOptimizer& opt, so::Group& group) {
+      opt.set_all(1);
+      train_to(opt, 1);
+      const std::vector<Values> saved = whole_state(opt);
+      opt.contribute(m.b, 1);
+      if (group.rank() < savers) save(opt, run, {.allow_gradients = true});
+      opt.step();
+      const std::vector<Values> next = whole_state(opt);
+      CHECK(resume(opt, run));
+      CHECK(whole_state(opt) == saved);
+      opt.contribute(m.b, 1);
+      opt.step();
+      CHECK(whole_state(opt) == next);
+    });
+  }
+}
+
 TEST_CASE("ranks that come to a save late, even after it, still have their own state in it") {
   const TwoUnits m;
   for (const int first : {0, 2}) {

@@ -62,7 +62,9 @@ for index in range(2 * first, 2 * steps):
             accelerator.clip_grad_norm_(trained, 0.5)
         optimizer.step()
         scheduler.step()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=False)
+    if not accelerator.sync_gradients and accelerator.is_main_process:
+        accelerator.save_state(folder / "amid")
     if accelerator.sync_gradients:
         average.step(model.parameters())
         with torch.no_grad():

@@ -15,7 +15,7 @@ namespace shardopt::detail::checkpoint {
 inline void save_alone(StateDict& state, Rendezvous& rendezvous, const Path& run, Manifest manifest,
                        const SaveOptions& options) {
   const RankContext& context = state.context;
-  require_no_gradients(state, "save");
+  if (!options.allow_gradients) require_no_gradients(state, "save");
   await_background(state);
   std::optional<PendingCheckpoint::Plan> plan;
   when_unlocked(state, rendezvous, [&] {

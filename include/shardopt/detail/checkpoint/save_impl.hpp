@@ -127,7 +127,9 @@ SHARDOPT_FUNC Path save(StateDict& state, const Path& run, const SaveOptions& op
   }
   context.synchronize(call);
   finish_background(state, call);
-  require_no_gradients(state, call, "save");
+  parts.together<UsageError>(call, [&] {
+    if (!options.allow_gradients) require_no_gradients(state, "save");
+  });
 
   const bool leads = parts.rank() == 0;
   Manifest manifest = with_other_parts(state, call, describe(state, call, options.frozen));
