@@ -9,7 +9,7 @@ import torch
 from shardopt._engine import Engine, all_values
 from shardopt._native import UsageError
 from shardopt._params import Param
-from shardopt._sources import Owned, Slot, in_partition
+from shardopt._sources import Owned, Slot, Source, in_partition
 from shardopt._tensor import ShardedTensor, shard_like
 from shardopt._torch_private import plain_tensors
 
@@ -23,6 +23,10 @@ class Gradient(Slot):
     @property
     def version(self) -> tuple[int, int]:
         return self._round, self._gradients.changes
+
+    def is_same(self, other: Source) -> bool:
+        is_current = isinstance(other, Gradient) and other._round == self.param.round
+        return is_current and other.param is self.param  # type: ignore[attr-defined]
 
     def stored(self) -> torch.Tensor:
         if self._round != self.param.round:
@@ -103,11 +107,8 @@ class Gradients:
         """As `param.grad = values`."""
         if values is None and not param.has_gradient and not param.is_in_sums:
             return
-        source = values.source if isinstance(values, ShardedTensor) else None
-        if isinstance(source, Gradient) and (source.param, source.version[0]) == (
-            param,
-            param.round,
-        ):
+        is_dense = isinstance(values, ShardedTensor) and values.is_dense
+        if is_dense and Gradient(param).is_same(values.source):  # type: ignore[union-attr]
             return  # As in `param.grad *= 2`.
         if values is not None:
             if values.shape != param.shape:

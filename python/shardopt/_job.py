@@ -98,6 +98,14 @@ def require_same(found: dict[str, Found], own: dict[str, Any], owner: str) -> No
             )
 
 
+def no_unwritten_clipping(config: ConfigSource | None) -> dict[str, Any]:
+    """An override for a launched script, which gives DDP's result. DeepSpeed would clip at 1."""
+    if config is None or not _stand_ins.is_launched:
+        return {}
+    found = _settings.found_in(config, {}, {}, world_size()).get("max_grad_norm")
+    return {"max_grad_norm": 0} if found and not found.is_written else {}
+
+
 def load_into_shards(config: ConfigSource | None, given: dict[str, Any]) -> None:
     """From now on `from_pretrained` does so, if the stage is 3 and zero3_init_flag allows it."""
     global loading
@@ -225,7 +233,11 @@ def report(model: ShardedModel, settings: Settings) -> None:
     choices += [f"offload {settings.offload}"] if settings.offload != "none" else []
     if model.has_optimizer:
         choices += [settings.precision, f"accumulation {options.accumulation_steps}"]
-        choices += [f"clipping {options.max_grad_norm:g}"] if options.max_grad_norm else []
+        choices += [
+            f"clipping {options.max_grad_norm:g}"
+            if options.max_grad_norm
+            else "no clipping of its own"
+        ]
     source = settings.written("stage")
     say(f"  {', '.join(choices)}" + (f" (stage from {source[1]})" if source else ""))
     on_device, on_host, _ = engine.native.memory()

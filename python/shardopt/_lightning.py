@@ -98,6 +98,7 @@ class Sharding:
         else:
             self.setup_optimizers(trainer)
             given = self.optimizers[0]
+        own = _job.no_unwritten_clipping(self.config) | own
         overrides = self._given | own | {"precision": precision}
         self.sharded_optimizer = _job.shard(
             [module], given, self.config, overrides, {}, device=self.root_device, **self._extras

@@ -16,7 +16,7 @@ from torch import nn
 
 from shardopt import _torch_private as private
 from shardopt._native import UsageError
-from shardopt._tensor import ShardedTensor
+from shardopt._tensor import ShardedTensor, without_cpu_index
 from shardopt._tied import sum_in_place
 from shardopt._torch_private import plain_tensors, tree_map_only, without_subclass_hooks
 
@@ -255,6 +255,7 @@ class _Gathered(torch.autograd.Function):
 def _use_masters(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     if name in _CONVERSIONS:
+        args, kwargs = without_cpu_index((args, kwargs))
         args = (first, *tree_map_only(Tracked, _sharded, args[1:]))
         if isinstance(first, Tracked):
             probe = _sharded(first).new_empty(0)

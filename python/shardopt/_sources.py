@@ -87,6 +87,9 @@ class Source(ABC):
         """Ranks that meet for an operator give the same."""
         return self.name if self.private is None else f"{self.name} {self._private_sum}"
 
+    def is_same(self, other: "Source") -> bool:
+        return other is self
+
     def read_alone(self) -> torch.Tensor:
         raise NotImplementedError
 

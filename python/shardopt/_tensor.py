@@ -25,6 +25,7 @@ from shardopt._torch_private import aten, plain_tensors, tree_leaves, tree_map_o
 #: Elementwise, though PyTorch does not tag them so.
 _ELEMENTWISE = {"clone", "_to_copy", "copy", "fill", "zero", "lerp", "pow", "where"}
 _FACTORIES = {"empty_like", "zeros_like", "ones_like", "full_like"}
+_GEOMETRY = torch.Tensor.size, torch.Tensor.stride, torch.Tensor.storage_offset
 #: They do not read their first operand.
 _OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"}
 
@@ -150,6 +151,10 @@ class ShardedTensor(torch.Tensor):
     def tolist(self) -> Any:
         return self.whole(copy=False).tolist()
 
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        args, kwargs = without_cpu_index((args, kwargs))
+        return super().to(*args, **kwargs)
+
     def cpu(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """A rank can use the result alone."""
         return super().cpu(*args, **kwargs) if self.is_cuda else self.detach().prefetch()  # type: ignore[attr-defined]
@@ -160,7 +165,8 @@ class ShardedTensor(torch.Tensor):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        if isinstance(values, ShardedTensor) and values.source is self.source:
+        is_alias = isinstance(values, ShardedTensor) and self.source.is_same(values.source)
+        if is_alias and all(x(values) == x(self) for x in _GEOMETRY):
             return
         if (values.shape, values.dtype) != (self.shape, self.dtype):
             raise UsageError(f"the shape and type of '{self.source.name}' cannot change in place")
@@ -209,6 +215,13 @@ class ShardedTensor(torch.Tensor):
 private.allow_foreach(ShardedTensor)
 
 
+def without_cpu_index(values: Any) -> Any:
+    """accelerate's device is "cpu:0". A move there from the CPU would copy, and so gather."""
+    return tree_map_only(
+        torch.device, lambda x: torch.device("cpu") if x.type == "cpu" else x, values
+    )
+
+
 def _chunks() -> Any:
     """It takes a second to import."""
     return importlib.import_module("shardopt._distributed_checkpoint")
@@ -253,6 +266,8 @@ def _handler(op: Any) -> Callable[[Any, Any, dict[str, Any]], Any]:
         return _refuse
     if name in _FACTORIES:
         return _factory
+    if name.startswith("new_"):
+        return _new
     if name in ("linalg_vector_norm", "_foreach_norm"):
         return _norms
     if name == "_amp_foreach_non_finite_check_and_unscale_":
@@ -285,6 +300,10 @@ def _factory(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         part = torch.empty(own.stop - own.start, dtype=like.dtype, device=like.device)
         return ShardedTensor.dense(Owned(source, op(part, *args[1:], **kwargs)), like.shape)
     return op(torch.empty(like.shape, dtype=like.dtype, device=like.device), *args[1:], **kwargs)
+
+
+def _new(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return op(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
 
 
 def _on_wholes(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -110,6 +110,10 @@ class Accelerator(_Original):
     def _config(self) -> ConfigSource | None:
         return self._plugin.config
 
+    @property
+    def _overrides(self) -> dict[str, Any]:
+        return _job.no_unwritten_clipping(self._config) | self._given
+
     def _follow_config(self) -> None:
         """A script reads the precision and the accumulation before it calls `prepare`."""
         precision = _PRECISIONS[self.mixed_precision]
@@ -119,7 +123,7 @@ class Accelerator(_Original):
         if self._config is None:
             return
         fallbacks = self.fallbacks | {"accumulation_steps": None}
-        found = _settings.found_in(self._config, self._given, fallbacks, self.num_processes)
+        found = _settings.found_in(self._config, self._overrides, fallbacks, self.num_processes)
         precision = _job.agreed_precision(found, precision, "mixed_precision")
         self.state._mixed_precision = "no" if precision == "fp32" else precision[:4]
         self._given["precision"] = precision
@@ -207,7 +211,7 @@ class Accelerator(_Original):
             fallbacks["warmup_steps"] = scheduler.warmup_num_steps
             fallbacks["total_steps"] = scheduler.total_num_steps
         given, options = groups if is_dummy else optimizer, self._extras | {"device": self.device}
-        sharded = _job.shard(models, given, self._config, self._given, fallbacks, **options)
+        sharded = _job.shard(models, given, self._config, self._overrides, fallbacks, **options)
         return FusedOptimizer(sharded, optimizer)
 
     def prepare_model(

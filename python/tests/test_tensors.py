@@ -39,6 +39,7 @@ def write_weights(on):
     first.up.weight[5].data.zero_()
     first.up.bias.data[3] = 1
     first.down.bias.data = torch.linspace(0, 1, WIDTH, device=DEVICE)
+    model.first.weight.data = model.first.weight.data.T
     second.up.weight.data.mul_(0.5).add_(third.up.weight.data)
     with torch.no_grad():
         second.down.weight[:, ::2] = 0

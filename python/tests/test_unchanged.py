@@ -80,6 +80,17 @@ def test_an_accelerate_script_saves_validates_and_resumes(tmp_path):
         assert_close(result(folder), result(tmp_path / "ddp"))
 
 
+def test_a_script_that_does_not_clip_is_not_clipped(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import accelerate, torch\nmodel = torch.nn.Linear(1, 1)\nbias = model.bias.item()\n"
+        "optimizer = torch.optim.SGD(model.parameters(), 1)\n"
+        "wrapped, optimizer = accelerate.Accelerator().prepare(model, optimizer)\n"
+        "wrapped(torch.ones(1)).mul(8).backward()\noptimizer.step()\n"
+        "assert abs(model.bias.item() - bias + 8) < 1e-5"
+    )
+    launched(tmp_path / "script.py", flags=["--config", config_file(tmp_path, 2)], ranks=1)
+
+
 def test_autocast_for_a_gpu_holds_on_the_cpu(tmp_path):
     (tmp_path / "script.py").write_text(
         "import accelerate, torch\naccelerate.Accelerator(mixed_precision='bf16')\n"

@@ -40,7 +40,7 @@ def validate():
     average.store(model.parameters())
     average.copy_to(model.parameters())
     with torch.no_grad():
-        loss = accelerator.unwrap_model(model)(tokens(99, 0)).item()
+        loss = accelerator.unwrap_model(model).to(accelerator.device)(tokens(99, 0)).item()
     average.restore(model.parameters())
     return loss
 
