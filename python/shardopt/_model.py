@@ -65,6 +65,7 @@ class ShardedModel:
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._syncs_gradients = True
         self._buffers_may_differ = False
+        self._lone_passes = 0
         self._unset: list[Param] = []
 
         self._lay_out(set(), _owners_of(roots))
@@ -284,8 +285,13 @@ class ShardedModel:
     def _meet_for(self, entry: Entry, syncs_buffers: bool) -> bool:
         name = entry.units[0].name if entry.units else ""
         if self.engine.has_collective_leases:
-            # A rank waits about as long as it would take to read the model alone.
-            return self.engine.meet("forward", name, min(0.1 + self._elements * 4 / 1e9, 10))
+            # A rank waits about as long as it would take to read the model alone, and ever more
+            # seldom while no other comes.
+            waits = self._lone_passes.bit_count() <= 1
+            patience = min(0.1 + self._elements * 4 / 1e9, 10) if waits else None
+            has_met = self.engine.meet("forward", name, patience)
+            self._lone_passes = 0 if has_met else self._lone_passes + 1
+            return has_met
         if syncs_buffers and not self.buffers.is_empty():
             return self.engine.meet("forward", name)
         return True
@@ -366,6 +372,7 @@ class ShardedModel:
 
     def note_step(self, updated: list[Param]) -> None:
         self.note_new_weights(updated)
+        self._lone_passes = 0
         self.engine.end_loans()
         if self._buffers_may_differ:
             self._sync_buffers()

@@ -6,6 +6,7 @@ another. We shard the empty model in between, and take each tensor as it is set.
 
 import contextlib
 import functools
+import inspect
 import json
 import os
 from collections.abc import Iterator
@@ -49,13 +50,12 @@ def attach(modeling: ModuleType) -> None:
     )
     save_file = modeling.safe_save_file
 
-    def load_into_shards(
-        model: Any, state: Any, files: Any, config: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        with (
-            _into_shards(modeling, model) if _all_load(model, config) else contextlib.nullcontext()
-        ):
-            return load(model, state, files, config, *args, **kwargs)
+    def load_into_shards(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(load).bind(*args, **kwargs).arguments
+        if not _all_load(given["model"], given["load_config"]):
+            return load(*args, **kwargs)
+        with _into_shards(modeling, given["model"]):
+            return load(*args, **kwargs)
 
     def finalize_shards(model: Any, *args: Any, **kwargs: Any) -> Any:
         owners = _job.owners_of([model])

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -44,6 +45,23 @@ def test_loading_into_shards_gives_what_loading_whole_gives(name, tmp_path):
     MODELS[name]().save_pretrained(tmp_path / "base")
     assert_close(run(2, load_and_save, tmp_path, 3), run(2, load_and_save, tmp_path, 2))
     assert_close(*(load_file(tmp_path / stage / "model.safetensors") for stage in "32"), 0)
+
+
+def load_adapter(_, folder, stage):
+    Accelerator(stage=stage)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")
+    model.load_adapter(folder / "adapter")
+    with torch.no_grad():
+        return model(torch.arange(9)[None]).logits
+
+
+def test_an_adapter_loads_on_top_of_shards(tmp_path):
+    (model := MODELS["tied"]()).save_pretrained(tmp_path / "base")
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    with torch.no_grad():
+        wanted = model(torch.arange(9)[None]).logits
+    assert_close(run(2, load_adapter, tmp_path, 3)[1], wanted)
 
 
 def resident_bytes(key):
