@@ -103,7 +103,7 @@ def no_unwritten_clipping(config: ConfigSource | None) -> dict[str, Any]:
     if config is None or not _stand_ins.is_launched:
         return {}
     found = _settings.found_in(config, {}, {}, world_size()).get("max_grad_norm")
-    return {"max_grad_norm": 0} if found and not found.is_written else {}
+    return {} if found and found.is_written else {"max_grad_norm": 0}
 
 
 def load_into_shards(config: ConfigSource | None, given: dict[str, Any]) -> None:
