@@ -10,17 +10,10 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from shardopt import _exit, _native
+from shardopt import _environment, _exit, _native
 from shardopt._gloo import GlooTransport
 
 T = TypeVar("T")
-
-# The variables of Open MPI, of MPICH and of srun: the rank, the size, and the rank on its machine.
-_LAUNCHERS = (
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-)
 
 _hosts: dict[dist.ProcessGroup, _native.Ranks] = {}
 _gpus: dict[tuple[_native.Ranks, int, int], _native.Ranks] = {}
@@ -30,12 +23,7 @@ def start_torch_distributed() -> None:
     """Does nothing if the script has done so, or was started alone."""
     if dist.is_initialized():
         return
-    for rank, size, local_rank in _LAUNCHERS:
-        if "WORLD_SIZE" not in os.environ and int(os.environ.get(size, 1)) > 1:
-            os.environ.update(RANK=os.environ[rank], WORLD_SIZE=os.environ[size])
-            os.environ.setdefault("LOCAL_RANK", os.environ.get(local_rank, "0"))
-            os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
-            os.environ.setdefault("MASTER_PORT", "29500")
+    _environment.follow_launcher()
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
 

@@ -12,7 +12,7 @@ from typing import Any
 #: The first version that works, and the first that has not been tried.
 _VERSIONS = {
     "accelerate": ((1, 13), (2, 0)),
-    "transformers": ((5, 2), (6, 0)),
+    "transformers": ((5, 3), (6, 0)),
     "lightning": ((2, 5), (3, 0)),
     "pytorch_lightning": ((2, 5), (3, 0)),
 }

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from shardopt import _job
+from shardopt import _environment, _job
 
 
 def post_init(args: Any, original: Callable[[Any], None]) -> None:
+    _environment.follow_launcher()
     from_launcher, config = _job.launcher_config(), args.deepspeed
     if isinstance(config, str) and config.startswith("{"):
         config = json.loads(config)

@@ -16,7 +16,16 @@ from accelerate.utils import DistributedType, GradScalerKwargs
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from torch import nn
 
-from shardopt import _accelerator_files, _groups, _job, _plugin, _private, _settings, _stand_ins
+from shardopt import (
+    _accelerator_files,
+    _environment,
+    _groups,
+    _job,
+    _plugin,
+    _private,
+    _settings,
+    _stand_ins,
+)
 from shardopt._accelerated import FusedOptimizer, SecondOptimizer
 from shardopt._model import owner_of
 from shardopt._native import UsageError
@@ -75,6 +84,7 @@ class Accelerator(_Original):
         #: `free_memory` leaves these, since an optimizer for one may still come.
         self._seen: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
 
+        _environment.follow_launcher()
         _leave_deepspeed_mode()
         if not torch.cuda.is_available() and not PartialState._shared_state:
             kwargs.setdefault("cpu", True)  # Otherwise each process would be a job of its own.
@@ -95,6 +105,11 @@ class Accelerator(_Original):
             )
         timeout = self.init_handler and self.init_handler.timeout
         self._ranks = _job.ranks(timeout.total_seconds() if timeout else None)
+        if self._ranks.size != self.num_processes:
+            raise UsageError(
+                f"the job has {self._ranks.size} ranks, but accelerate's state was made for "
+                f"{self.num_processes}. Make the Accelerator before any other of its objects"
+            )
         self._follow_config()
         self.native_amp = self.mixed_precision != "no"
         if self.native_amp and _stand_ins.is_launched and not torch.cuda.is_available():

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from shardopt import _stand_ins
+from shardopt import _environment, _stand_ins
 
 #: The launcher's config: a file's path, or JSON.
 CONFIG_VARIABLE = "SHARDOPT_CONFIG"
@@ -32,6 +32,7 @@ def main() -> None:
     if args.local_rank:
         _pass_local_rank()
 
+    _environment.follow_launcher()
     _stand_ins.install()
     sys.argv = args.script
     if args.module:

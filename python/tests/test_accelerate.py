@@ -1,5 +1,7 @@
 """The ways in which scripts for accelerate reach DeepSpeed."""
 
+import os
+
 import accelerate
 import pytest
 import shardopt
@@ -155,3 +157,19 @@ def shard_by_config(rank):
 
 def test_shard_reads_a_config_too():
     assert_close(run(2, shard_by_config)[0], plain_toy(4, 2, clip=0.5)[0])
+
+
+def first_batch_under_srun(rank, machines):
+    size = os.environ.pop("WORLD_SIZE")
+    for name in "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR":
+        del os.environ[name]
+    os.environ.update(SLURM_STEP_NUM_TASKS=size, SLURM_STEP_NUM_NODES=str(machines))
+    os.environ.update(dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID"), str(rank)))
+    loader = Accelerator().prepare(torch.utils.data.DataLoader(range(8), 2))
+    return next(iter(loader)).tolist(), os.environ["LOCAL_RANK"]
+
+
+def test_the_ranks_of_srun_get_their_own_batches_or_hear_what_is_missing():
+    assert run(2, first_batch_under_srun, 1) == [([0, 1], "0"), ([2, 3], "1")]
+    for error in outcomes(2, first_batch_under_srun, 2):
+        assert "MASTER_ADDR is not set" in str(error)
