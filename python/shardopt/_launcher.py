@@ -19,6 +19,7 @@ if importlib.util.find_spec("accelerate") is None:
 _private.require("accelerate.commands.launch")
 
 import torch  # noqa: E402
+import yaml  # noqa: E402
 from accelerate.commands import launch as accelerate_launch  # noqa: E402
 
 #: The flags that stand for keys of a YAML's deepspeed_config.
@@ -69,8 +70,11 @@ def launch(arguments: list[str]) -> None:
     _take_deepspeed_flags(args)
     try:
         args, defaults, _ = accelerate_launch._validate_launch_command(args)
-    except (ValueError, FileNotFoundError) as error:
-        raise UsageError(str(error)) from None
+        args.num_processes, args.num_machines = int(args.num_processes), int(args.num_machines)
+    except (ValueError, TypeError, AttributeError, OSError, yaml.YAMLError) as error:
+        if args.config_file:  # Our reader names the line.
+            _settings.read_config(args.config_file, {}, {}, 1)
+        raise UsageError(f"accelerate refuses {args.config_file or 'this'}: {error}") from None
     _require_supported(args)
     if (config := _config_of(args, defaults)) is not None:
         _settings.read_config(config, {}, {}, args.num_processes)  # It names what we lack.

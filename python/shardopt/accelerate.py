@@ -112,7 +112,7 @@ class Accelerator(_Original):
             )
         self._follow_config()
         self.native_amp = self.mixed_precision != "no"
-        if self.native_amp and _stand_ins.is_launched and not torch.cuda.is_available():
+        if self.native_amp and not torch.cuda.is_available():
             _autocast_cpu_for_cuda(_settings.AUTOCAST[self.mixed_precision])
         if lean:
             if self.mixed_precision != "bf16":

@@ -4,7 +4,9 @@ import json
 import subprocess
 
 import pytest
+import shardopt
 from commands import SHARDOPT, output_of
+from shardopt import _launcher
 from test_models import llama
 
 
@@ -24,6 +26,12 @@ def test_a_setting_that_we_cannot_honour_stops_the_job_at_start(flags, config, c
     assert cause in ended.stderr
     assert "Traceback" not in ended.stderr
     assert not (tmp_path / "started").exists()
+
+
+def test_a_file_that_is_no_yaml_is_named_with_its_line(tmp_path):
+    (tmp_path / "job.yaml").write_text("deepspeed_config:\n\tzero_stage: 3\n")
+    with pytest.raises(shardopt.Error, match=r"job\.yaml.*2"):
+        _launcher.launch([f"--config_file={tmp_path}/job.yaml", __file__])
 
 
 def test_plan_needs_only_the_config_of_a_model(tmp_path):
