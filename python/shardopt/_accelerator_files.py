@@ -12,6 +12,7 @@ from accelerate.utils import MODEL_NAME, SCHEDULER_NAME
 
 from shardopt import _job, _launch, _state_folder
 from shardopt._accelerated import SecondOptimizer
+from shardopt._model import owners_of
 from shardopt._native import FileError, Ranks, UsageError
 from shardopt._state_folder import SHARDS
 from shardopt._tensor import ShardedTensor
@@ -103,7 +104,7 @@ def _skipping_sharded_models(accelerator: "Accelerator") -> Any:
     owners = {each.sharded._model for each in accelerator._fused}
 
     def drop(models: list[Any], _: str) -> None:
-        models[:] = [each for each in models if owners.isdisjoint(_job.owners_of([each]))]
+        models[:] = [each for each in models if owners.isdisjoint(owners_of([each]))]
 
     return accelerator.register_load_state_pre_hook(drop)
 

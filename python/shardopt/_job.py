@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shardopt import _groups, _launch, _native, _settings, _shard, _stand_ins, _state, _units
-from shardopt._model import ShardedModel, owner_of
+from shardopt._model import ShardedModel, owner_of, owners_of
 from shardopt._native import UsageError
 from shardopt._optimizer import Optimizer
 from shardopt._settings import ConfigSource, Found, Settings
@@ -192,11 +192,6 @@ def patience_for(model: nn.Module) -> float:
     """How long a rank waits for the others to come with the same model. At first, most will."""
     size = sum(each.numel() * each.element_size() for each in model.parameters())
     return 2 if has_optimizer else min(10 + size / 1e8, 600)
-
-
-def owners_of(models: list[nn.Module]) -> list[ShardedModel]:
-    owners = (owner_of(each) for model in models for each in model.parameters())
-    return [each for each in dict.fromkeys(owners) if each is not None]
 
 
 def optimizer_of(model: ShardedModel | None) -> Optimizer | None:

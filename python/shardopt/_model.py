@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -68,7 +68,7 @@ class ShardedModel:
         self._lone_passes = 0
         self._unset: list[Param] = []
 
-        self._lay_out(set(), _owners_of(roots))
+        self._lay_out(set(), owners_of(roots.values()))
 
     def take_buffers(self) -> None:
         """Collective. Rank 0's win."""
@@ -142,7 +142,7 @@ class ShardedModel:
     def lay_out(self, wanted: set[nn.Parameter] | None = None) -> None:
         """Collective. If there is no room for the new engine beside the old, nothing changes."""
         self._lay_out(
-            wanted or set(), [each for each in _owners_of(self.roots) if each is not self]
+            wanted or set(), [each for each in owners_of(self.roots.values()) if each is not self]
         )
 
     @plain_tensors()
@@ -421,8 +421,8 @@ def owner_of(tensor: torch.Tensor) -> ShardedModel | None:
     return None if param is None else cast(ShardedModel, param.passes.owner)
 
 
-def _owners_of(roots: dict[str, nn.Module]) -> list[ShardedModel]:
-    owners = (owner_of(each) for root in roots.values() for each in root.parameters())
+def owners_of(modules: Iterable[nn.Module]) -> list[ShardedModel]:
+    owners = (owner_of(each) for module in modules for each in module.parameters())
     return [each for each in dict.fromkeys(owners) if each is not None]
 
 

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from shardopt import _buffers, _job, _private
+from shardopt._model import owners_of
 from shardopt._parameter import param_of
 from shardopt._tensor import ShardedTensor
 from shardopt._torch_private import own_parameters, plain_tensors
@@ -58,7 +59,7 @@ def attach(modeling: ModuleType) -> None:
             return load(*args, **kwargs)
 
     def finalize_shards(model: Any, *args: Any, **kwargs: Any) -> Any:
-        owners = _job.owners_of([model])
+        owners = owners_of([model])
         result = finalize(model, *args, **kwargs)
         for owner in owners:
             owner.refresh()  # What the files lacked has been replaced.

@@ -173,12 +173,11 @@ class Source(ABC):
         self.engine.exposed[self] = whole, checksum(whole)
         return whole
 
-    def stage(self) -> torch.Tensor:
-        """Collective. A copy of this rank's elements, which is written back at the next use."""
+    def stage(self) -> None:
+        """Collective. Copies this rank's elements, to be written back at the next use."""
         self.take_exposed()
         self.commit()
         self.engine.staged[self] = self.local().clone()
-        return self.engine.staged[self]
 
     def take_exposed(self) -> None:
         if (staged := self.engine.staged.pop(self, None)) is not None:

@@ -27,7 +27,7 @@ from shardopt import (
     _stand_ins,
 )
 from shardopt._accelerated import FusedOptimizer, SecondOptimizer
-from shardopt._model import owner_of
+from shardopt._model import owner_of, owners_of
 from shardopt._native import UsageError
 from shardopt._optimizer import Optimizer
 from shardopt._settings import ConfigSource
@@ -204,7 +204,7 @@ class Accelerator(_Original):
         free = [
             each
             for each in dict.fromkeys([*self._seen, *roots])
-            if taken.isdisjoint(_job.owners_of([each]))
+            if taken.isdisjoint(owners_of([each]))
         ]
         models = [each for each in free if each in companions or trained & set(each.parameters())]
         if not trained <= {param for each in models for param in each.parameters()}:
@@ -321,7 +321,7 @@ class Accelerator(_Original):
         On GPUs it also keeps two NCCL communicators from being busy at once, which can deadlock.
         """
         self._ranks.barrier(call)
-        for each in _job.owners_of(self._models) if self.device.type == "cuda" else ():
+        for each in owners_of(self._models) if self.device.type == "cuda" else ():
             each.engine.native.synchronize()
 
     def wait_for_everyone(self) -> None:
