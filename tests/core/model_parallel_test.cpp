@@ -96,16 +96,15 @@ TEST_CASE("parts that do not fit together are refused") {
 }
 
 TEST_CASE("a failure in one part reaches all ranks, and names them by their place in the world") {
-  const auto train_on = [](ModelPart& mine, so::Group& world,
-                           std::initializer_list<std::string_view> parts) {
-    check_error<so::GroupError>([&] { mine.step(), world.barrier(); }, parts);
-  };
-  on_each_kind(4, [&](so::Group& world) {
-    ModelPart mine(world, 2);
-    world.barrier();
-    if (world.rank() == 3)
-      return check_error<so::GroupError>([&] { mine.data.barrier(); }, {"rank 3 called barrier"});
-    train_on(mine, world, {"rank 1 called backward(second)", "rank 3 called barrier"});
+  on_each_kind(4, [](so::Group& world) {
+    const auto train = [&] {
+      ModelPart mine(world, 2);
+      world.barrier();  // A rank that is slow to leave it may already hear of the failure.
+      if (world.rank() == 3) mine.data.barrier();
+      mine.step();
+      world.barrier();
+    };
+    check_error<so::GroupError>(train, {"rank 1 called backward(second)", "rank 3 called barrier"});
   });
 }
 

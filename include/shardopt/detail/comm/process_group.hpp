@@ -152,7 +152,8 @@ class ProcessGroup {
     wait_until([&] { return agreed() >= calls; });
   }
 
-  // These announce `call` and wait. They succeed on all ranks, or throw GroupError on all.
+  // These announce `call` and wait. They succeed on all ranks, or throw GroupError on all. Only the
+  // failure of another of a rank's groups can end one that has succeeded elsewhere.
 
   void barrier(const Call& call) {
     announce(call);
