@@ -22,7 +22,9 @@ endif()
 
 # The package links no NCCL, but calls the one that PyTorch has loaded: see src/nccl.cpp.
 find_package(CUDAToolkit 12 QUIET)
-find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import nvidia.nccl as n; print(*n.__path__, sep=';', end='')"
+  OUTPUT_VARIABLE nccl_wheel ERROR_QUIET)
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${nccl_wheel} ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include)
 set(NCCL_LIBRARY PyTorch's)
 add_library(NCCL::NCCL INTERFACE IMPORTED)
 if(NCCL_INCLUDE_DIR)

@@ -33,7 +33,7 @@ add_library(gpu_support STATIC support/cuda_device.cpp)
 target_link_libraries(gpu_support PUBLIC test_support shardopt::cuda ${CMAKE_DL_LIBS})
 target_compile_options(gpu_support PRIVATE -O1)
 shardopt_set_warnings(gpu_support)
-add_dependencies(gpu_support gpusim)
+add_dependencies(gpu_support gpusim gpusim_driver)
 foreach(stand_in IN ITEMS gpusim_nccl gpusim_cublas)
   if(TARGET ${stand_in})
     add_dependencies(gpu_support ${stand_in})
@@ -145,7 +145,7 @@ if(SHARDOPT_BUILD_BENCHMARKS AND CMAKE_GENERATOR STREQUAL Ninja)
     endif()
   endforeach()
   # This also runs each benchmark once, small, and for its answer only.
-  add_test(NAME gpusim.bundle COMMAND sh -c "$0 $1 $2 && $2/run --simulator"
+  add_test(NAME gpusim.bundle COMMAND sh -c "$0 $1 $2 && $2/run --simulator tests kernels gpt nccl scenarios"
     ${PROJECT_SOURCE_DIR}/tools/gpu_bundle.sh ${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_BINARY_DIR}/bundle)
   set_tests_properties(gpusim.bundle PROPERTIES LABELS "gpusim;slow")
 endif()

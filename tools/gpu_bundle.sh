@@ -1,15 +1,17 @@
 #!/usr/bin/env bash
-# Usage: gpu_bundle.sh BUILD_FOLDER BUNDLE_FOLDER
+# Usage: gpu_bundle.sh BUILD_FOLDER BUNDLE_FOLDER [WHEEL]
 # Gathers the GPU programs with all that they load, but for the C and C++ runtimes, the driver, cuBLAS
 # and NCCL. They are linked anew, with shardopt's kernels in a library that `run` can rebuild.
 set -euo pipefail
 root=$(realpath "$(dirname "$0")/..")
 bundle=$(realpath -m "$2")
+wheel=${3:+$(realpath "$3")}
 cd "$1"
 
+cached() { sed -n "s/^$1:[A-Z]*=//p" CMakeCache.txt; }
+ninja() { "$(cached CMAKE_MAKE_PROGRAM)" "$@"; } # Another version would discard the build's log.
 # The last command that Ninja runs for a target.
 command_of() { ninja -t commands "$1" | tail -n 1; }
-cached() { sed -n "s/^$1:[A-Z]*=//p" CMakeCache.txt; }
 
 rm -rf "$bundle"
 mkdir -p "$bundle"/{bin,lib,gpusim,source/kernels,source/generated}
@@ -37,12 +39,11 @@ fmt=$(ninja -t deps "${kernels[@]}" | grep -m 1 -oE '[^ ]+/fmt/' || true)
 cp -rL rules/* ${fmt:+"$fmt"} "$bundle/source/generated"
 command_of "${kernels[0]}" | grep -oE ' -(D|O|std=|-ftz|-prec|-fmad|-expt)[^ ]*' >"$bundle/source/nvcc_flags"
 
-cp "$root"/bench/peers/{torch_adamw,sharded_step}.py "$root/tests/examples/train_gpt_cuda.sh" "$bundle"
-for wheel in "$root"/build/wheel/*.whl; do
-  [[ -f $wheel ]] || continue
+cp "$root"/bench/peers/{torch_adamw,sharded_step,gpt2_on_gpus}.py "$root/tests/examples/train_gpt_cuda.sh" "$bundle"
+if [[ -n $wheel ]]; then
   python3 -m zipfile --extract "$wheel" "$bundle/python"
-  cp "$root"/python/tests/*.py "$bundle/python"
-done
+  tar -C "$root" --exclude=__pycache__ --exclude=.hypothesis -c python/tests | tar -C "$bundle" -x
+fi
 cp "$root/tools/gpu_report.sh" "$bundle/run"
 
 megabytes=$(du -sm "$bundle" | cut -f 1)

@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
 # Usage: run [--simulator] [--rebuild] [STAGE...]
-# The bundle's `run`: tests and measures on this machine's GPU, and prints a table. It needs only an
-# NVIDIA driver, and skips what needs more. With --simulator it rehearses all that, and measures nothing.
+# The bundle's `run`: tests and measures on this machine's GPU, and prints a table. A stage that
+# cannot run fails. With --simulator it rehearses all that, and measures nothing.
 # shellcheck disable=SC2317 # The stages are called by name.
 set -uo pipefail
 logs=$(realpath -m "${OUT:-$(dirname "$0")/logs}")
 cd "$(dirname "$0")" || exit
 
 # In their order, with the seconds that each may take. All together take no more than `all_seconds`.
-all_stages=(tests kernels gpt nccl scenarios python peers sanitizer)
-declare -A seconds=([rebuild]=90 [tests]=70 [kernels]=60 [gpt]=120 [nccl]=90 [scenarios]=40 [python]=40 [peers]=110 [sanitizer]=80)
+all_stages=(tests python kernels gpt nccl scenarios peers sanitizer)
+declare -A seconds=([rebuild]=90 [tests]=70 [kernels]=60 [gpt]=120 [nccl]=90 [scenarios]=40 [python]=300 [peers]=110 [sanitizer]=80)
 all_seconds=570
 
 simulated=false
@@ -27,6 +27,7 @@ for word in "$@"; do
   esac
 done
 ((${#chosen[@]} > 0)) || chosen=("${all_stages[@]}")
+if $simulated && ((${#chosen[@]} == ${#all_stages[@]})); then unset 'chosen[-1]'; fi # The sanitizer needs a GPU.
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -71,7 +72,7 @@ passes() { check "$@" && row "$1" passed; }
 loads() {
   local missing="it was not built"
   [[ ! -x bin/$1 ]] || missing=$("${bundled[@]}" ldd "bin/$1" | awk '/not found/ { print $1 " was not found"; exit }')
-  [[ -z $missing ]] || { row "$1" skipped "$missing" && return 1; }
+  [[ -z $missing ]] || { row "$1" FAILED "$missing" && return 1; }
 }
 
 # cases PROGRAM ARGUMENT...: a doctest program, whose cases skip themselves on a machine that they do not fit.
@@ -110,7 +111,7 @@ benchmark() {
   loads "$1" && check "$1" "${bundled[@]}" "bin/$1" --benchmark_out="$logs/$1.json" || return
   local name ms share parameters text
   while read -r name ms share parameters; do
-    [[ $ms != 0.000 || $name != muon_step ]] || { row "$name" skipped "it needs cuBLAS" && continue; }
+    [[ $ms != 0.000 || $name != muon_step ]] || { row "$name" FAILED "it needs cuBLAS" && continue; }
     text="$ms ms$( ((parameters == 0)) || echo " for $parameters parameters"), $share% of a device copy"
     [[ $name != update && $name != reduce_8_sources ]] || text+=$(target 90% "$share >= 90")
     [[ $name != update || $parameters != 1000000000 || $gpus != *H100* ]] || text+=$(target "11 ms" "$ms <= 11")
@@ -165,16 +166,36 @@ stage_nccl() {
 
 stage_scenarios() { cases scenarios_tests --no-skip '--test-case=*on GPUs*'; }
 
+# Sets `python` to the words that start it with the bundle's package, on the GPUs. Makes a row if it cannot.
+find_python() {
+  python=(env PYTHONPATH="$PWD/python:$PWD/python/tests/gpu_site" SHARDOPT_TEST_DEVICE=cuda PYTHONDONTWRITEBYTECODE=1)
+  local architecture # The last that the wheel has PTX for.
+  architecture=$(grep -aohP '^\.target sm_\K\d+' python/shardopt/_native*.so 2>/dev/null | tail -n 1)
+  if $simulated; then python+=(GPUSIM_FOLDER="$PWD/gpusim" GPUSIM_MEETING="$work" GPUSIM_ARCH="$architecture"); fi
+  python+=(python3)
+  check "shardopt and PyTorch on a GPU" "${python[@]}" -c \
+    'import os, shardopt, torch; assert shardopt.__path__[0].startswith(os.getcwd()); torch.ones(1).cuda()'
+}
+
 stage_python() {
-  local device=cuda
-  if $simulated; then device=cpu; fi
-  [[ -d python/shardopt ]] || { row "Python" skipped "tools/run python had made no wheel" && return; }
-  if ! timeout 40 python3 -c "import glob, sysconfig, torch; torch.ones(1, device='$device')
-assert glob.glob('python/shardopt/*' + sysconfig.get_config_var('EXT_SUFFIX'))" 2>/dev/null; then
-    row "Python" skipped "python3 has no PyTorch for $device, or is not the wheel's version"
-    return
-  fi
-  passes "Python" python3 python/on_gpu.py "$device"
+  find_python || return
+  local tests=(python/tests/test_{gpu,passes,tensors,precision,optimizers}.py) case mode ms mib text their_ms their_mib
+  local launched=python/tests/test_unchanged.py::test_the_flags_of_deepspeed_start_a_trainer_that_generates
+  $simulated || tests+=(python/tests/test_compile.py) # Inductor's kernels need a GPU.
+  local workers=$((($(nproc) + 2) / 2))
+  check "Python's tests" "${python[@]}" -m pytest -q --tb=short -p no:cacheprovider --rootdir python/tests \
+    -n $((workers < 8 ? workers : 8)) "$launched" "${tests[@]}" &&
+    row "Python's tests" passed "$(tail -n 1 "$work/output")"
+
+  check "GPT-2" "${python[@]}" gpt2_on_gpus.py || return
+  while read -r case mode ms mib; do
+    text="$ms ms and $mib MiB"
+    if [[ $case == shardopt* ]]; then
+      read -r _ _ their_ms their_mib < <(grep "^fsdp2 $mode " "$work/output")
+      text+=$(target "1.15 times FSDP2's speed" "$their_ms / $ms >= 1.15")$(target "less memory" "$mib < $their_mib")
+    fi
+    measured "GPT-2, $case, $mode" "$text"
+  done < <(grep -E '^[a-z0-9]+ (eager|compiled) ' "$work/output")
 }
 
 # peer NAME OUR_CASE TARGET SCRIPT ARGUMENT...: on as many parameters as that case of bench_cuda had.
@@ -191,10 +212,10 @@ stage_peers() {
   local device=cuda stage
   if $simulated; then device=cpu; fi
   if ! timeout 40 python3 -c "import torch; torch.ones(1, device='$device')" 2>/dev/null; then
-    row "PyTorch and DeepSpeed" skipped "python3 has no PyTorch for $device"
+    row "PyTorch and DeepSpeed" FAILED "python3 has no PyTorch for $device"
     return
   fi
-  [[ -s $logs/bench_cuda.json ]] || { row "PyTorch and DeepSpeed" skipped "they need the stage kernels" && return; }
+  [[ -s $logs/bench_cuda.json ]] || { row "PyTorch and DeepSpeed" FAILED "they need the stage kernels" && return; }
   peer "PyTorch's fused AdamW" step 1.5 torch_adamw.py
   peer FSDP2 stage_3_job '' sharded_step.py fsdp2 --ranks 1 --rounds 21
   python3 -c 'import importlib.util as u; assert u.find_spec("deepspeed")' 2>/dev/null ||
@@ -206,7 +227,7 @@ stage_peers() {
 
 stage_sanitizer() {
   if $simulated || ! command -v compute-sanitizer >/dev/null; then
-    row compute-sanitizer skipped "it needs a GPU, and to be on PATH"
+    row compute-sanitizer FAILED "it needs a GPU, and to be on PATH"
     return
   fi
   # Some tests provoke errors from the runtime on purpose.
@@ -230,8 +251,9 @@ echo "$gpus" | tee "$logs/report.txt"
 ((code == 0)) || exit $code
 for stage in "${first[@]}" "${chosen[@]}"; do
   deadline=$((SECONDS + seconds[$stage]))
-  # A stage that is run alone has all the time, as has the simulator, whose speed shows nothing.
-  if $simulated || ((deadline > all_seconds || ${#chosen[@]} == 1)); then deadline=$all_seconds; fi
+  # A stage that is run alone has all the time. The simulator's speed shows nothing.
+  if ((deadline > all_seconds || ${#chosen[@]} == 1)); then deadline=$all_seconds; fi
+  if $simulated; then deadline=$((SECONDS + 1200)); fi
   "stage_$stage"
 done
 finish

@@ -1,4 +1,4 @@
-# Start it with `torchrun --nproc-per-node 2 quickstart.py`, or alone with `python`.
+# Start it with `torchrun --nproc-per-node gpu quickstart.py`, or on CPUs with a number.
 import shardopt
 import torch
 from torch import nn

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -11,6 +13,11 @@ class DeviceContext;
 }
 
 enum class DeviceKind : std::uint8_t { cpu, cuda };
+
+/// Gives so many bytes of a device's memory, on a multiple of 256, or null if there is no room.
+/// They need only be ready for the trainer's stream. The owner is dropped once no stream uses them,
+/// and on any thread.
+using Allocator = std::function<std::shared_ptr<std::byte>(std::int64_t bytes)>;
 
 /// Where tensors live and kernels run. Owns nothing. The default is the CPU, and
 /// `cuda::device` gives a GPU. Every member is local, and none throws.

@@ -205,6 +205,10 @@ class DynamicOptimizer {
 
   // The rest is local.
 
+  /// Moves the trainer to another stream of its GPU, which first waits for the last one. Leases may
+  /// be open. The stream must last until the next call of this, or the optimizer's end.
+  void set_stream(void* stream) { untyped_engine()->set_stream(stream); }
+
   /// Makes arrays of the trainer's own a part of this rank's state, in place of the last ones.
   /// Every checkpoint has them, as if they were among `SaveOptions::arrays`, even if another rank
   /// saves it alone. All ranks give the same names. `owner` may be freed on any thread.

@@ -20,6 +20,7 @@ struct ForwardOptions {
 struct BackwardOptions {
   /// Promises that this is the unit's last contribution in the step. At stages 0 and 1 its
   /// reduction then starts when the lease ends, so all ranks must give it, in the same order.
+  /// With hybrid sharding, the sum across the shard groups then overlaps the backward pass too.
   bool last = false;
 };
 

@@ -51,8 +51,8 @@ enum class Reduction : std::uint8_t {
   native,
 };
 
-/// All ranks pass the same options, but for `device`, `threads`, `communication_sms` and the memory
-/// limits.
+/// All ranks pass the same options, but for `device`, `allocator`, `threads`, `communication_sms`
+/// and the memory limits.
 struct Options {
   AdamOptions adam{};
   /// Clips the L2 norm over all parameters and ranks. 0 turns clipping off.
@@ -101,6 +101,9 @@ struct Options {
   /// At stages 0 and 1, a job of few ranks may store no sum of the gradients. This makes it store
   /// one, as `reduce_gradients` needs.
   bool keeps_gradient_sums = false;
+
+  /// Supplies the device's memory, but for what CPU processes share. The default is the system's.
+  Allocator allocator{};
 };
 
 }  // namespace shardopt

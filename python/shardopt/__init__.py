@@ -8,7 +8,7 @@ opt.step()
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardopt import _native
+from shardopt import _environment, _native
 from shardopt._native import (
     DeviceError,
     DivergenceError,
@@ -22,6 +22,8 @@ from shardopt._native import (
 if TYPE_CHECKING:
     from shardopt._optimizer import Memory, Optimizer, Resumed, StepResult, Timings
     from shardopt._shard import shard
+
+_environment.order_nccl()
 
 __version__ = _native.version
 __all__ = [

@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
 )
 
 from shardopt import _native
-from shardopt._torch_private import plain_tensors
+from shardopt._torch_private import current_stream, plain_tensors
 
 if TYPE_CHECKING:
     from shardopt._sources import Owned, Source
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 class Engine:
     """It outlasts `native`, which is replaced when the model is laid out again."""
 
-    native: _native.Optimizer
     #: True within any optimizer's `step`, where every rank computes the same. New tensors are then
     #: sharded, and written weights are published together.
     is_updating = False
@@ -55,6 +54,33 @@ class Engine:
         #: Whether no rank has work under way. Only what all ranks do may change it.
         self._is_idle = False
         self._written: set[int] = set()
+        self._stream: int | None = None
+        #: By unit, the backward leases of this step, and of the last.
+        self._contributions: Counter[int] = Counter()
+        self._last_contributions: Counter[int] = Counter()
+
+    @property
+    def native(self) -> _native.Optimizer:
+        self.follow_stream()
+        return self._current
+
+    def bind(self, native: _native.Optimizer) -> None:
+        self._current, self._stream = native, None
+
+    def unbind(self) -> None:
+        del self._current
+
+    @property
+    def stream(self) -> int:
+        return 0 if self.device.type == "cpu" else int(current_stream(self.device.index))
+
+    def follow_stream(self) -> None:
+        """Before a use of a lease. PyTorch's current stream then waits for the last one."""
+        if (stream := self.stream) != self._stream:
+            if stream and torch.cuda.is_current_stream_capturing():
+                raise _native.UsageError("a CUDA graph cannot capture a sharded model's transfers")
+            self._current.set_stream(stream)
+            self._stream = stream
 
     @property
     def has_collective_leases(self) -> bool:
@@ -65,12 +91,16 @@ class Engine:
         self.publish()
         ema = self.shows_ema and not backward
         self._is_idle &= self.stage < 3 and not ema
-        lease = self.native.open(unit, backward, ema)
+        self._contributions[unit] += backward
+        # A guess, which from stage 2 on may be wrong.
+        last = self.stage >= 2 and self._contributions[unit] == self._last_contributions[unit]
+        lease = self.native.open(unit, backward, backward and last, ema)
         self.free_leases -= 1
         return lease
 
     def close(self, lease: _native.Lease, abandoned: bool = False) -> None:
         self.free_leases += 1
+        self.follow_stream()
         lease.close(abandoned)
 
     def meet(self, call: str, subject: str, patience: float | None = None) -> bool:
@@ -138,6 +168,9 @@ class Engine:
         """Collective if this rank has written alone. All ranks must then have written the same."""
         for source in list(self.written_alone):
             source.commit()
+
+    def note_step(self) -> None:
+        self._last_contributions, self._contributions = self._contributions, Counter()
 
     def note_changed(self) -> None:
         self.version += 1

@@ -77,5 +77,7 @@ def _leave() -> None:
         # One that waits for this rank in a collective of PyTorch's must still see it end.
         with contextlib.suppress(RuntimeError):
             _gloo.close(users_gloo_backend())
+    for engine in list(engines):  # Another rank may need a gather that the last step began.
+        engine.native.finish_on_device()
     while hosts:
         hosts.pop(0).leave()

@@ -211,6 +211,7 @@ class Gradients:
         self._has_carried |= bool(kept)
         self.are_applied = True
         self.changes += 1
+        self.engine.note_step()
         self._reset()
 
     def _copy_used(self) -> None:

@@ -27,6 +27,7 @@ DEFAULTS: dict[str, Group] = {
         "nesterov": True,
         "weight_decay": 0.1,
         "ns_steps": 5,
+        "ns_fp32": False,
         "adjust_lr_fn": None,
     },
 }
@@ -197,7 +198,7 @@ def numbers_of(group: Group) -> tuple[Any, ...]:
             raise UsageError(
                 f"a param group has {key}={group[key]}, which shardopt does not support"
             )
-    values = [group[key] for key in DEFAULTS[group["rule"]] if key != "lr"]
+    values = [group.get(key) for key in DEFAULTS[group["rule"]] if key != "lr"]
     return (group["rule"], *(tuple(each) if isinstance(each, list) else each for each in values))
 
 
@@ -212,7 +213,11 @@ def to_native(group: Group) -> _native.ParamGroup:
                 f"adjust_lr_fn is {scale!r}, but must be 'original' or 'match_rms_adamw'"
             )
         muon = _native.Rule.muon(
-            group["momentum"], group["nesterov"], group["ns_steps"], scale == "match_rms_adamw"
+            group["momentum"],
+            group["nesterov"],
+            group["ns_steps"],
+            scale == "match_rms_adamw",
+            group.get("ns_fp32", False),
         )
         return _native.ParamGroup(muon, decay)
     beta1, beta2 = map(float, group["betas"])

@@ -1,6 +1,7 @@
 """Finds the other ranks."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -16,15 +17,13 @@ from shardopt._gloo import GlooTransport
 T = TypeVar("T")
 
 _hosts: dict[dist.ProcessGroup, _native.Ranks] = {}
-_gpus: dict[tuple[_native.Ranks, int, int], _native.Ranks] = {}
+_gpus: dict[tuple[_native.Ranks, int], _native.Ranks] = {}
 
 
 def start_torch_distributed() -> None:
-    """Does nothing if the script has done so, or was started alone."""
-    if dist.is_initialized():
-        return
+    """Unless the script has done so, or was started alone."""
     _environment.follow_launcher()
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
 
 
@@ -36,7 +35,7 @@ def select_device(
         return torch.device("cpu")  # accelerate's has an index, which tensors do not.
     if device.type == "cuda":
         if device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
+            device = _own_gpu()
         torch.cuda.set_device(device)
     return device
 
@@ -46,10 +45,15 @@ def _default_device(params: list[torch.nn.Parameter]) -> torch.device:
     for param in params:
         if param.is_cuda:
             return param.device
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-    return torch.device("cuda", index % torch.cuda.device_count())
+    return _own_gpu() if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _own_gpu() -> torch.device:
+    """GPU 0 is also current if the script never chose. A launcher may show each rank only one."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    return torch.device(
+        "cuda", torch.cuda.current_device() or local_rank % torch.cuda.device_count()
+    )
 
 
 def host_ranks(group: dist.ProcessGroup | None, timeout: float) -> _native.Ranks:
@@ -88,8 +92,13 @@ def _within(timeout: float, set_up: Callable[[], T]) -> T:
             f"timeout: rank {os.environ.get('RANK') or dist.get_rank()} waited {timeout:g} s "
             "for the other ranks to start, and to call shard"
         ) from None
+    except _native.Error:
+        raise
     except RuntimeError as error:
-        raise _native.GroupError(f"the ranks cannot connect: {error}") from error
+        raise _native.GroupError(
+            f"the ranks cannot connect: {error}. On several machines, check MASTER_ADDR, and set "
+            "GLOO_SOCKET_IFNAME to the network interface that joins them"
+        ) from error
 
 
 def ranks_on(device: torch.device, host: _native.Ranks) -> _native.Ranks:
@@ -97,10 +106,24 @@ def ranks_on(device: torch.device, host: _native.Ranks) -> _native.Ranks:
         return host
     if device.type != "cuda":
         raise _native.UsageError(f"the device is {device}, but must be the CPU or an NVIDIA GPU")
-    key = (host, device.index, torch.cuda.current_stream(device).cuda_stream)
-    if key not in _gpus:
-        _gpus[key] = host.on_gpu(*key[1:])
+    if (key := (host, device.index)) not in _gpus:
+        with together(host, "shard"):
+            if host.size > 1 and not _environment.order_nccl():
+                raise _native.UsageError(
+                    "the script used NCCL before it imported shardopt, and their calls could "
+                    f"deadlock. Import it first, or start with {_environment.NCCL_ORDER}=1"
+                )
+        _gpus[key] = host.on_gpu(device.index, functools.partial(_allocate, device))
     return _gpus[key]
+
+
+def _allocate(device: torch.device, size: int) -> torch.Tensor | None:
+    try:
+        memory = torch.empty(size, dtype=torch.uint8, device=device)
+    except torch.OutOfMemoryError:
+        return None
+    torch.cuda.empty_cache()  # NCCL allocates next, and cannot use PyTorch's cache.
+    return memory
 
 
 @contextlib.contextmanager

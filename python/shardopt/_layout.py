@@ -3,6 +3,7 @@
 So a model may change after `shard`: a weight is unfrozen, a head replaced or a group added.
 """
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -33,6 +34,20 @@ _AUTOCAST_LAYERS = (
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
     """As the engine takes values."""
     return tensor.detach().to("cpu", torch.float32).contiguous().view(-1)
+
+
+@contextlib.contextmanager
+def leaving_gpu(tensors: list[nn.Parameter]) -> Iterator[None]:
+    """Makes room for the engine, which takes values from the host. They return if it fails."""
+    homes = {tensor: tensor.device for tensor in tensors if tensor.is_cuda}
+    try:
+        for tensor in homes:
+            tensor.data = tensor.data.cpu()
+        yield
+    except BaseException:
+        for tensor, device in homes.items():
+            tensor.data = tensor.data.to(device)
+        raise
 
 
 def is_left_to_autocast(spec: ParamSpec) -> bool:
@@ -74,7 +89,9 @@ class Plan:
                 name = self.division.params[tensor].names[0]
                 raise UsageError(f"'{name}' has a value that is not finite in {dtype}")
 
-    def make_engine(self, ranks: _native.Ranks, settings: Settings) -> _native.Optimizer:
+    def make_engine(
+        self, ranks: _native.Ranks, settings: Settings, stream: int
+    ) -> _native.Optimizer:
         """Collective."""
         division, options = self.division, settings.options
         groups = list(self.groups.values())
@@ -102,7 +119,9 @@ class Plan:
             )
         names = [unit.name for unit in division.units]
         policies = settings.stage, settings.precision, settings.offload
-        return _native.Optimizer.make(ranks, names, specs, native_groups, options, *policies)
+        return _native.Optimizer.make(
+            ranks, names, specs, native_groups, options, *policies, stream
+        )
 
 
 def _fits(values: torch.Tensor, dtype: torch.dtype) -> bool:

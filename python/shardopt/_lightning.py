@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from shardopt import _job, _private, _settings, _stand_ins
+from shardopt._model import owners_of
 from shardopt._native import FileError, UsageError
 from shardopt._optimizer import Optimizer
 from shardopt._settings import ConfigSource
@@ -70,6 +71,8 @@ class Sharding:
         module = self.precision_plugin.convert_module(self.model)
         if is_fitting:
             self._shard(trainer, module)
+            for owner in owners_of([module]):
+                owner.broadcast_buffers = self._ddp_kwargs.get("broadcast_buffers", True)
         else:
             _job.place(module, _job.placement(self.config, self._given), self.root_device, False)
         self.model = _job.Wrapper(module)  # Each step is then one forward pass of the module.

@@ -15,7 +15,7 @@ from shardopt._engine import Engine, on_any_rank
 from shardopt._gradients import Gradients
 from shardopt._hooks import Hooks
 from shardopt._launch import together
-from shardopt._layout import Held, Plan, is_left_to_autocast, on_host
+from shardopt._layout import Held, Plan, is_left_to_autocast, leaving_gpu, on_host
 from shardopt._native import UsageError
 from shardopt._parameter import param_of
 from shardopt._params import Param, Unit
@@ -45,6 +45,8 @@ class ShardedModel:
         self.roots = roots
         #: False while no optimizer has it, so that `shard` may take it over.
         self.has_optimizer = False
+        #: As DDP's argument.
+        self.broadcast_buffers = True
         self._has_ended = False
         self._expects_gradients = expects_gradients
         self.settings = settings
@@ -62,7 +64,6 @@ class ShardedModel:
         self._chosen = chosen
         self._groups = groups
         self._hooks = Hooks(self.passes, self._no_sync)
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._syncs_gradients = True
         self._buffers_may_differ = False
         self._lone_passes = 0
@@ -166,7 +167,8 @@ class ShardedModel:
                 plan.require_usable(new)
         for each in [self, *others] if self.params else others:
             each.engine.native.wait_for_save()
-        native = plan.make_engine(ranks, self.settings)
+        with leaving_gpu(new):
+            native = plan.make_engine(ranks, self.settings, engine.stream)
 
         self.gradients.set_aside(self.params)
         self.gradients.follow_drops()
@@ -212,12 +214,13 @@ class ShardedModel:
             param.leave()
             param.join(passes)
         _exit.engines.discard(self.engine)
-        del self.engine.native
+        self.engine.unbind()
         return held
 
     def _bind(self, plan: Plan, native: _native.Optimizer, new: list[nn.Parameter]) -> None:
         engine, is_root = self.engine, self.engine.ranks.rank == 0
-        engine.native, engine.free_leases = native, self.settings.options.max_open_leases
+        engine.bind(native)
+        engine.free_leases = self.settings.options.max_open_leases
         engine.note_changed()
         _exit.engines.add(engine)
         # The engine may not keep the model alive, as the collector cannot see in.
@@ -262,16 +265,12 @@ class ShardedModel:
         if self.passes.is_gathered:
             return True
         self.require_values()
-        stream = self._stream
-        if stream is not None and torch.cuda.current_stream(stream.device) != stream:
-            raise UsageError(
-                "the model must run on the CUDA stream that was current when it was sharded"
-            )
         self.engine.flush()
         # As DDP does: before each training pass, and before the first pass after one.
         is_training = torch.is_grad_enabled() and entry.module.training
+        moves_buffers = is_training and self.broadcast_buffers
         syncs = (
-            entry.is_root and self._syncs_gradients and (is_training or self._buffers_may_differ)
+            entry.is_root and self._syncs_gradients and (moves_buffers or self._buffers_may_differ)
         )
         if is_training and not Engine.is_alone:
             self.engine.commit()
@@ -279,7 +278,7 @@ class ShardedModel:
             return False
         if syncs:
             self._sync_buffers()
-        self._buffers_may_differ |= is_training
+        self._buffers_may_differ |= moves_buffers
         return True
 
     def _meet_for(self, entry: Entry, syncs_buffers: bool) -> bool:

@@ -225,6 +225,10 @@ class Optimizer(torch.optim.Optimizer):
         else:
             super().zero_grad(set_to_none=False)
 
+    def synchronize(self) -> None:
+        """Returns once no rank has a transfer or an update under way. It is for timing."""
+        self._engine.synchronize()
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Its parameters must be in the model. The next pass or step makes room for them."""
         if not self._is_built:
@@ -576,6 +580,11 @@ class Optimizer(torch.optim.Optimizer):
     def memory(self) -> Memory:
         """Local. It is the same on all ranks, and leaves out activations."""
         return Memory(*self._engine.memory())
+
+    @property
+    def nccl_bytes(self) -> int:
+        """What NCCL has taken of this GPU for shardopt. Neither `memory` nor PyTorch counts it."""
+        return self._ranks.nccl_bytes
 
     @property
     def rank(self) -> int:

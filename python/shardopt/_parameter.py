@@ -200,6 +200,9 @@ def _is_in_lease(param: "Param", name: str) -> bool:
 
 
 def _use_lease(function: Any, name: str, args: Any, kwargs: Any, ours: list[Tracked]) -> Any:
+    for each in ours:
+        if each.is_cuda:
+            vars(each)[KEY].engine.follow_stream()
     result = function(*args, **kwargs)
     for output in _tensors_in([result]):
         base = next((each for each in ours if private.is_alias_of(output, each)), None)

@@ -241,6 +241,7 @@ class Param:
         gradient, self.tensor.grad = self.tensor.grad, None
         if gradient is None:
             return
+        self.engine.follow_stream()
         address = lease.address(self.index, True)
         if (target := self._views.get(address)) is None:
             target = self._views[address] = from_dlpack(lease.tensor(self.index, True))

@@ -249,6 +249,7 @@ class Passes:
         self._begin_accumulating()
 
     def reach(self, tape: Tape, stretch: int, state: _Backward | None = None) -> None:
+        self.engine.follow_stream()
         state = state or self._running_pass()
         if id(tape) not in state.reached:
             self._play_to_start(state)

@@ -126,7 +126,8 @@ def rules_to_continue(update: OwnStep, saved: dict[str, str], is_old: bool) -> l
     if (first := next(filter(None, rules), None)) is None:
         return None
     groups = update.holder.param_groups
-    if not is_old or not all(set(_groups.DEFAULTS[first]) <= set(group) for group in groups):
+    needed = set(_groups.DEFAULTS[first]) - {"ns_fp32"}
+    if not is_old or not all(needed <= set(group) for group in groups):
         raise FileError(
             f"the checkpoint has the moments of the rule {first}, and not those of "
             f"{type(update.holder).__name__}. To take only its weights, give it to load_weights"

@@ -42,6 +42,7 @@ def shard(
     device: torch.device | str | None = None,
     group: dist.ProcessGroup | None = None,
     timeout: float = 1800,
+    threads: int | None = None,
 ) -> Optimizer:
     """Shards a model in place, and returns its optimizer.
 
@@ -73,6 +74,8 @@ def shard(
         device: The default is this rank's GPU, if there is one.
         group: The ranks that train together. The default is all.
         timeout: The seconds that a rank waits for another.
+        threads: For this rank's updates on the CPU. The default is PyTorch's number, or with a GPU
+            an equal share of the machine's cores.
     """
     host = _launch.host_ranks(group, timeout)
     given = {
@@ -107,6 +110,7 @@ def shard(
         loss_scale=loss_scale,
         units=units,
         device=device,
+        threads=threads,
     )
 
 
@@ -120,6 +124,7 @@ def build(
     loss_scale: Mapping[str, Any] | None = None,
     units: Iterable[_units.UnitChoice] | None = None,
     device: torch.device | str | None = None,
+    threads: int | None = None,
 ) -> Optimizer:
     with _launch.together(host, "shard"):
         if settings.precision not in AUTOCAST:
@@ -137,10 +142,10 @@ def build(
         _require_members(holder.param_groups, roots, names)
 
         options = settings.options
-        options.threads = torch.get_num_threads()
         _settings.fill(options.ema, "ema", ema if isinstance(ema, Mapping) else {"decay": ema or 0})
         _settings.fill(options.loss_scale, "loss_scale", loss_scale or {})
         place = _launch.select_device(device, list(names))
+        options.threads = _threads_on(place) if threads is None else threads
 
     for group, rule in zip(holder.param_groups, rules or [], strict=False):
         group["rule"] = rule
@@ -164,10 +169,15 @@ def build_without_optimizer(
     with _launch.together(host, "shard"):
         roots = _roots_of(model)
         place = _launch.select_device(device, list(model.parameters()))
-    settings.options.threads = torch.get_num_threads()
+    settings.options.threads = _threads_on(place)
     return ShardedModel(
         roots, None, list, settings, _launch.ranks_on(place, host), place, is_trained
     )
+
+
+def _threads_on(device: torch.device) -> int:
+    """Launchers limit PyTorch to one thread, which would leave offload's update one core."""
+    return torch.get_num_threads() if device.type == "cpu" else 0
 
 
 def fallbacks_of(optimizer: Any) -> dict[str, Any]:

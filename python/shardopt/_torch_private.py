@@ -31,6 +31,9 @@ try:
     #: The number of the next autograd node that this thread makes.
     next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
+    #: The handle of a GPU's current stream. A build for CPUs lacks it.
+    current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
     _c10d = torch._C._distributed_c10d
     _compile_context = torch._guards.CompileContext.try_get
     _functorch: Any = torch._C._functorch
@@ -60,6 +63,17 @@ def users_gloo_backend() -> Any:
     if not isinstance(backend, _c10d.ProcessGroupGloo):
         raise RuntimeError("the default group does not use Gloo")
     return backend
+
+
+def has_used_nccl() -> bool:
+    groups = dist.distributed_c10d._world.pg_map if dist.is_nccl_available() else ()
+    gpu = torch.device("cuda")
+    backends: Any = {each: each._get_backend(gpu) for each in groups if gpu in each._device_types}
+    return any(
+        group.bound_device_id is not None or backend._get_sequence_number_for_group() > 0
+        for group, backend in backends.items()
+        if backend.name().startswith("nccl")
+    )
 
 
 # Storages.

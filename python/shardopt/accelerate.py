@@ -192,6 +192,8 @@ class Accelerator(_Original):
                 each = self._scheduler_for(each) if isinstance(each, DummyScheduler) else each
                 placement = device_placement and [device_placement[index]]
                 results[index] = super().prepare(each, device_placement=placement)
+        for owner in owners_of(self._seen) if self.ddp_handler else ():
+            owner.broadcast_buffers = self.ddp_handler.broadcast_buffers
         return tuple(results) if len(results) > 1 else results[0]
 
     def _take(self, optimizer: Any, companions: list[nn.Module], scheduler: Any) -> Any:
@@ -315,28 +317,21 @@ class Accelerator(_Original):
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """A `grad` never shows the loss scale."""
 
-    def _meet(self, call: str) -> None:
-        """Before a collective of PyTorch's, so that a rank which is elsewhere gets named.
-
-        On GPUs it also keeps two NCCL communicators from being busy at once, which can deadlock.
-        """
-        self._ranks.barrier(call)
-        for each in owners_of(self._models) if self.device.type == "cuda" else ():
-            each.engine.native.synchronize()
+    # The barriers name a rank that is elsewhere, for which PyTorch's collective would only wait.
 
     def wait_for_everyone(self) -> None:
         self._ranks.barrier("wait_for_everyone")
 
     def gather(self, tensor: Any) -> Any:
-        self._meet("gather")
+        self._ranks.barrier("gather")
         return super().gather(tensor)
 
     def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        self._meet("reduce")
+        self._ranks.barrier("reduce")
         return super().reduce(tensor, *args, **kwargs)
 
     def pad_across_processes(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        self._meet("pad_across_processes")
+        self._ranks.barrier("pad_across_processes")
         return super().pad_across_processes(tensor, *args, **kwargs)
 
     # Files.

@@ -109,7 +109,12 @@ class Trainer(_Original):
             _job.require_same(found, own, "the Trainer")
 
     def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
-        """Preparing it moves it, and it may not fit whole."""
+        """Preparing it moves it, and it may not fit whole. TRL may run it before that."""
+        if getattr(self.args, "precompute_ref_log_probs", False):
+            accelerator = self.accelerator
+            _job.place(
+                model, _job.placement(accelerator._config, accelerator._given), device, False
+            )
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         # The original prepares its model only if none has been, and a subclass may have another.

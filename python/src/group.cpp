@@ -67,12 +67,31 @@ Ranks kept(const Ranks& ranks) {
   return ranks;
 }
 
+/// It never waits for the GIL, whose holder may be waiting for the caller.
+void drop(PyObject* object) {
+  const auto decrement = [](void* held) { return Py_DecRef(static_cast<PyObject*>(held)), 0; };
+  if (Py_IsInitialized() == 0) return;
+  PyGILState_Check() != 0 ? decrement(object) : Py_AddPendingCall(decrement, object);
+}
+
+/// `allocate` gives a tensor of so many bytes, or None.
+[[maybe_unused]] so::Allocator allocator_of(std::function<nb::object(std::int64_t)> allocate) {
+  return [allocate = std::move(allocate)](std::int64_t bytes) -> std::shared_ptr<std::byte> {
+    const nb::gil_scoped_acquire gil;
+    nb::object tensor = allocate(bytes);
+    if (tensor.is_none()) return {};
+    const auto address = nb::cast<std::uintptr_t>(tensor.attr("data_ptr")());
+    return {reinterpret_cast<std::byte*>(address),  // NOLINT(performance-no-int-to-ptr)
+            [owner = tensor.release().ptr()](std::byte*) { drop(owner); }};
+  };
+}
+
 Ranks on_gpu([[maybe_unused]] Ranks& host, [[maybe_unused]] int index,
-             [[maybe_unused]] std::uintptr_t stream) {
+             [[maybe_unused]] const std::function<nb::object(std::int64_t)>& allocate) {
 #ifdef WITH_CUDA
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  const so::Device device = so::cuda::device(index, reinterpret_cast<cudaStream_t>(stream));
-  return kept({so::cuda::Group(host.group, device), device});
+  const so::Device device = so::cuda::device(index);
+  const so::cuda::Group group(host.group, device);
+  return kept({group, device, allocator_of(allocate), [group] { return group.nccl_bytes(); }});
 #else
   so::detail::fail<so::DeviceError>(
       "this shardopt was built without CUDA. Install it again with nvcc on PATH, or pass "
@@ -144,6 +163,7 @@ void bind_group(nb::module_& module) {
           },
           WithoutGil())
       .def("on_gpu", on_gpu, WithoutGil())
+      .def_prop_ro("nccl_bytes", [](const Ranks& self) { return self.nccl_bytes(); })
       .def_prop_ro("rank", [](const Ranks& self) { return self.group.rank(); })
       .def_prop_ro("size", [](const Ranks& self) { return self.group.size(); })
       .def("set_timeout",

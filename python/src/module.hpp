@@ -35,6 +35,8 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 struct Ranks {
   so::Group group;
   so::Device device{};
+  so::Allocator allocator{};
+  std::function<std::int64_t()> nccl_bytes = [] { return 0; };
 };
 
 struct Optimizer {

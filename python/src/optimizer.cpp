@@ -38,12 +38,19 @@ so::ParamGroup with_rate(so::ParamGroup group, const std::shared_ptr<std::vector
   return group;
 }
 
+void* as_stream(std::uintptr_t handle) {
+  return reinterpret_cast<void*>(handle);  // NOLINT(performance-no-int-to-ptr)
+}
+
 Optimizer make_optimizer(const Ranks& ranks, const std::vector<std::string>& units,
                          const std::vector<ParamSpec>& params,
                          const std::map<std::size_t, so::ParamGroup>& groups, so::Options options,
-                         int stage, std::string_view precision, std::string_view offload) {
+                         int stage, std::string_view precision, std::string_view offload,
+                         std::uintptr_t stream) {
   const auto rates = std::make_shared<std::vector<double>>();
-  options.device = ranks.device;
+  options.device = {ranks.device.kind(), ranks.device.index(), as_stream(stream),
+                    ranks.device.opener()};
+  options.allocator = ranks.allocator;
   options.schedule = {};
   options.keeps_gradient_sums = true;
   options.groups.clear();
@@ -176,9 +183,10 @@ nb::class_<Optimizer> bind_optimizer(nb::module_& module) {
   return optimizer.def_static("make", make_optimizer, WithoutGil())
       .def(
           "open",
-          [](const Optimizer& self, std::size_t unit, bool backward, bool ema) {
-            return Lease{self.engine, self.engine->open(self.engine->model().units().at(unit),
-                                                        {.backward = backward, .ema = ema})};
+          [](const Optimizer& self, std::size_t unit, bool backward, bool last, bool ema) {
+            return Lease{self.engine,
+                         self.engine->open(self.engine->model().units().at(unit),
+                                           {.backward = backward, .last = last, .ema = ema})};
           },
           WithoutGil())
       .def("step", take_step, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
@@ -188,6 +196,15 @@ nb::class_<Optimizer> bind_optimizer(nb::module_& module) {
           WithoutGil())
       .def(
           "synchronize", [](Optimizer& self) { self.engine->synchronize(); }, WithoutGil())
+      .def(
+          "finish_on_device",
+          [](Optimizer& self) {
+            const so::detail::RankContext& context = self.engine->state_dict().context;
+            if (context.separate_memories()) (void)context.close();
+          },
+          WithoutGil())
+      .def("set_stream", [](Optimizer& self,
+                            std::uintptr_t stream) { self.engine->set_stream(as_stream(stream)); })
       .def(
           "set_group",
           [](Optimizer& self, std::size_t index, const so::ParamGroup& group) {

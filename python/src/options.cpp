@@ -60,10 +60,10 @@ void bind_rules(nb::module_& module) {
   rules
       .def_static("sgd", [](double momentum,
                             bool nesterov) { return so::AnyRule(so::Sgd{momentum, nesterov}); })
-      .def_static("muon", [](double momentum, bool nesterov, int steps, bool match_rms) {
+      .def_static("muon", [](double momentum, bool nesterov, int steps, bool match_rms, bool fp32) {
         return so::AnyRule(
             so::Muon{momentum, nesterov, steps,
-                     match_rms ? so::MuonScale::match_rms_adamw : so::MuonScale::original});
+                     match_rms ? so::MuonScale::match_rms_adamw : so::MuonScale::original, fp32});
       });
   module.def("is_hidden_matrix",
              [](const std::string& name, const std::vector<std::int64_t>& shape) {

@@ -4,16 +4,14 @@ The code gets one of the two classes here as `on`. It trains with an optimizer o
 """
 
 import contextlib
-import os
 
 import shardopt
 import torch
 import torch.distributed as dist
-from ranks import run
+from ranks import DEVICE, run
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-DEVICE = os.environ.get("SHARDOPT_TEST_DEVICE", "cpu")
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 WIDTH = 12
 
@@ -173,8 +171,8 @@ STAGES = ({"stage": 1}, {"stage": 2, "offload": "cpu"}, {"stage": 3})
 
 
 def compare(rank, code, folder, precision, tolerance, settings, arguments):
-    # NCCL takes two ranks on one GPU only if it thinks that they are on two machines.
-    os.environ["NCCL_HOSTID"] = str(rank)
+    if DEVICE == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     if not dist.is_initialized():
         dist.init_process_group("gloo")
     wanted = ordinary(code(Plain(rank, folder, precision), *arguments))

@@ -5,9 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ranks import free_port
+from ranks import DEVICE, free_port
 
-SHARDOPT = Path(sys.executable).with_name("shardopt")
+#: The GPU bundle has the package, but not its command.
+SHARDOPT = [sys.executable, "-c", "from shardopt._command import main; main()"]
+if (_installed := Path(sys.executable).with_name("shardopt")).exists() and DEVICE == "cpu":
+    SHARDOPT = [_installed]
 
 
 def start(*command, **variables):
@@ -52,4 +55,4 @@ def shardopt_launch(folder, zero_stage=3):
         "compute_environment: LOCAL_MACHINE\ndistributed_type: DEEPSPEED\nnum_processes: 2\n"
         f"deepspeed_config:\n  zero_stage: {zero_stage}\n"
     )
-    return [SHARDOPT, "launch", f"--config_file={path}", f"--main_process_port={free_port()}"]
+    return [*SHARDOPT, "launch", f"--config_file={path}", f"--main_process_port={free_port()}"]

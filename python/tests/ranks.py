@@ -10,8 +10,11 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 
+DEVICE = os.environ.get("SHARDOPT_TEST_DEVICE", "cpu")
+cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="it is about CPU ranks")
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload"])
 #: It lies outside the environment, since a user need not have it.
@@ -34,6 +37,9 @@ def anonymous_bytes():
 
 def _rank_main(function, arguments, rank, variables, folder):
     os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank))
+    if DEVICE == "cuda":  # NCCL lets ranks share a GPU only if it takes them for different hosts.
+        host, local_rank = divmod(rank, torch.cuda.device_count())
+        os.environ.update(NCCL_HOSTID=str(host), LOCAL_RANK=str(local_rank))
     torch.set_num_threads(1)
     # A shell's background job starts with Ctrl-C ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -173,3 +173,21 @@ def test_the_ranks_of_srun_get_their_own_batches_or_hear_what_is_missing():
     assert run(2, first_batch_under_srun, 1) == [([0, 1], "0"), ([2, 3], "1")]
     for error in outcomes(2, first_batch_under_srun, 2):
         assert "MASTER_ADDR is not set" in str(error)
+
+
+def running_mean(rank, kind, broadcast_buffers):
+    handler = accelerate.DistributedDataParallelKwargs(broadcast_buffers=broadcast_buffers)
+    accelerator = kind(cpu=True, kwargs_handlers=[handler])
+    norm = torch.nn.BatchNorm1d(2)
+    model, optimizer = accelerator.prepare(norm, torch.optim.SGD(norm.parameters(), 0.1))
+    for _ in range(3):
+        accelerator.backward(model(torch.eye(2) + rank).square().sum())
+        mean = norm.running_mean.clone()
+        optimizer.step()
+    return mean
+
+
+@pytest.mark.parametrize("broadcast_buffers", [False, True])
+def test_buffers_follow_rank_0_only_if_ddps_would(broadcast_buffers):
+    kinds = Accelerator, accelerate.Accelerator
+    assert_close(*(run(2, running_mean, kind, broadcast_buffers) for kind in kinds))

@@ -7,7 +7,7 @@ import safetensors.torch
 import shardopt
 import torch
 import torch.distributed as dist
-from ranks import outcomes, run
+from ranks import cpu_only, outcomes, run
 from toy import ADAM, Block, Toy, assert_close, masters, train, train_plainly, weights
 
 RANKS = 3
@@ -113,5 +113,6 @@ def end_early(rank):
         dist.barrier()
 
 
+@cpu_only
 def test_a_rank_that_stays_for_the_others_does_not_hold_up_their_own_collectives():
     assert isinstance(outcomes(2, end_early)[0], RuntimeError)

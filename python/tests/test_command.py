@@ -20,7 +20,13 @@ from test_models import llama
 def test_a_setting_that_we_cannot_honour_stops_the_job_at_start(flags, config, cause, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "script.py").write_text("open('started', 'w')")
-    command = [SHARDOPT, "launch", "--use_deepspeed", "--deepspeed_config_file=config.json", *flags]
+    command = [
+        *SHARDOPT,
+        "launch",
+        "--use_deepspeed",
+        "--deepspeed_config_file=config.json",
+        *flags,
+    ]
     ended = subprocess.run([*command, "script.py"], cwd=tmp_path, capture_output=True, text=True)
     assert ended.returncode == 1
     assert cause in ended.stderr
@@ -38,5 +44,5 @@ def test_plan_needs_only_the_config_of_a_model(tmp_path):
     model = llama()
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(tmp_path)
-    plan = json.loads(output_of(SHARDOPT, "plan", tmp_path, "--ranks=2", "--json"))
+    plan = json.loads(output_of(*SHARDOPT, "plan", tmp_path, "--ranks=2", "--json"))
     assert plan["parameters"] == sum(each.numel() for each in model.parameters())

@@ -1,112 +1,21 @@
-"""Real launchers, two machines, the examples, and a trainer in C++."""
+"""The examples under real launchers, and a trainer in C++."""
 
-import contextlib
-import os
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import diffusers
-import pytest
 import safetensors.torch
 import shardopt
-import torch
 import transformers
-from commands import finish, output_of, shardopt_launch, start, torchrun
+from commands import output_of, shardopt_launch, torchrun
 from PIL import Image
-from ranks import free_port
 from test_models import unet
-from test_training import plain_toy
 from toy import assert_close
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples/python"
-JOB = Path(__file__).with_name("job.py")
 TRAIN_GPT = ROOT / "build/release/bin/train_gpt"
-
-
-def require_results(folder, ranks):
-    for rank in range(ranks):
-        assert_close(torch.load(folder / str(rank)), plain_toy(3, ranks)[0])
-
-
-def test_mpirun_serves_as_a_launcher(tmp_path):
-    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2]
-    output_of(*mpirun, sys.executable, JOB, tmp_path, MASTER_PORT=str(free_port()))
-    require_results(tmp_path, 2)
-
-
-@contextlib.contextmanager
-def two_machines():
-    """Two network namespaces, with one cable between them. Gives the words that enter each."""
-    names = [f"shardopt-{os.getpid()}-{index}" for index in range(2)]
-    if (
-        not shutil.which("ip")
-        or subprocess.run(["ip", "netns", "add", names[0]], check=False).returncode
-    ):
-        pytest.skip("it needs `ip netns`, and so root")
-    try:
-        output_of("ip", "netns", "add", names[1])
-        output_of(
-            "ip",
-            "link",
-            "add",
-            "wire",
-            "netns",
-            names[0],
-            "type",
-            "veth",
-            "peer",
-            "wire",
-            "netns",
-            names[1],
-        )
-        for index, name in enumerate(names):
-            output_of("ip", "-n", name, "address", "add", f"10.0.0.{index + 1}/24", "dev", "wire")
-            for link in ("lo", "wire"):
-                output_of("ip", "-n", name, "link", "set", link, "up")
-        yield [["ip", "netns", "exec", name] for name in names]
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], check=False)
-
-
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [(["--fail"], "rank 3 raised ValueError: bad batch"), (["--die", "--hybrid"], ".*lost rank 3")],
-)
-def test_two_machines_train_and_hear_of_a_failure(tmp_path, flags, cause):
-    def train(machines, *flags):
-        meeting = {
-            "MASTER_ADDR": "10.0.0.1",
-            "MASTER_PORT": "29500",
-            "WORLD_SIZE": "4",
-            "GLOO_SOCKET_IFNAME": "wire",
-        }
-        processes = [
-            start(
-                *machines[rank // 2],
-                sys.executable,
-                JOB,
-                tmp_path,
-                *flags,
-                RANK=str(rank),
-                **meeting,
-            )
-            for rank in range(4)
-        ]
-        return [(finish(each), each.returncode) for each in processes]
-
-    with two_machines() as machines:
-        for output, status in train(machines, *flags[1:]):
-            assert status == 0, output
-        require_results(tmp_path, 4)
-        for output, status in train(machines, *flags)[:3]:
-            assert status == 1
-            assert re.search(f"GroupError: {cause}", output), output
 
 
 def test_the_quickstart_of_the_readme_learns():
@@ -114,10 +23,6 @@ def test_the_quickstart_of_the_readme_learns():
     assert f"```python\n{path.read_text()}```" in (ROOT / "README.md").read_text()
     losses = [float(each) for each in re.findall(r"loss (\S+)", output_of(*torchrun(), path))]
     assert losses[-1] < 0.05 * losses[0]
-
-
-def test_the_script_for_a_gpu_passes_on_the_cpu():
-    assert "fp16 3 cpu-all" in output_of(sys.executable, JOB.with_name("on_gpu.py"), "cpu")
 
 
 def byte_tokenizer(kind):

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from ranks import run
+from ranks import cpu_only, run
 from safetensors.torch import load_file
 from shardopt.accelerate import Accelerator
 from toy import assert_close
@@ -37,7 +37,7 @@ def load_and_save(rank, folder, stage):
     if rank == 0:
         model.save_pretrained(folder / str(stage))
     with torch.no_grad():
-        return model(torch.arange(9)[None]).logits
+        return model(torch.arange(9, device=model.device)[None]).logits.cpu()
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -52,7 +52,7 @@ def load_adapter(_, folder, stage):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")
     model.load_adapter(folder / "adapter")
     with torch.no_grad():
-        return model(torch.arange(9)[None]).logits
+        return model(torch.arange(9, device=model.device)[None]).logits.cpu()
 
 
 def test_an_adapter_loads_on_top_of_shards(tmp_path):
@@ -79,6 +79,7 @@ def growth_while_loading_and_saving(rank, folder):
     return resident_bytes("VmHWM") - before
 
 
+@cpu_only
 def test_no_rank_holds_half_of_a_model(tmp_path):
     sizes = SIZES | {"hidden_size": 512, "num_hidden_layers": 32, "intermediate_size": 1536}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(

@@ -193,9 +193,9 @@ def test_a_plain_step_opens_each_unit_once_for_each_pass(monkeypatch):
     train(opt, model, [0])
     opened, original = [], shardopt._native.Optimizer.open
 
-    def noting(engine, unit, backward, ema):
+    def noting(engine, unit, backward, *rest):
         opened.append((unit, backward))
-        return original(engine, unit, backward, ema)
+        return original(engine, unit, backward, *rest)
 
     monkeypatch.setattr(shardopt._native.Optimizer, "open", noting)
     train(opt, model, [1])

@@ -11,14 +11,14 @@ import shardopt
 import shardopt.run
 import torch
 from commands import SHARDOPT, output_of, shardopt_launch
-from ranks import free_port, outcomes, run
+from ranks import DEVICE, cpu_only, free_port, outcomes, run
 from safetensors.torch import load_file
-from test_models import llama
 from toy import ADAM, Toy, assert_close, train_plainly, weights
 
 SCRIPTS = Path(__file__).with_name("scripts")
 #: Lightning then knows that its ranks have been started.
-ELASTIC = {"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": "0", "ACCELERATE_USE_CPU": "true"}
+ELASTIC = {"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": "0"}
+ELASTIC |= {"ACCELERATE_USE_CPU": str(DEVICE == "cpu").lower()}
 
 
 def run_plainly(_, script, *arguments):
@@ -58,7 +58,7 @@ def config_file(folder, stage, **rest):
 
 
 def result(folder):
-    return torch.load(folder / "result.pt")
+    return torch.load(folder / "result.pt", "cpu")
 
 
 def test_the_environment_has_no_deepspeed():
@@ -71,7 +71,7 @@ def test_an_accelerate_script_saves_validates_and_resumes(tmp_path):
     output = output_of(*shardopt_launch(tmp_path), script, tmp_path / "ours", 4)
     assert_close(result(tmp_path / "ours"), result(tmp_path / "ddp"))
     assert "shardopt: Toy and Block: 11,092 parameters, 11,092 trained" in output
-    assert "stage 3 on 2 cpu ranks, fp32, accumulation 2" in output
+    assert f"stage 3 on 2 {DEVICE} ranks, fp32, accumulation 2" in output
 
     for stage, saver in (2, "ours"), (3, "ddp"):
         folder, flags = tmp_path / f"from-{saver}", ["--config", config_file(tmp_path, stage)]
@@ -85,12 +85,13 @@ def test_a_script_that_does_not_clip_is_not_clipped(tmp_path):
         "import accelerate, torch\nmodel = torch.nn.Linear(1, 1)\nbias = model.bias.item()\n"
         "optimizer = torch.optim.SGD(model.parameters(), 1)\n"
         "wrapped, optimizer = accelerate.Accelerator().prepare(model, optimizer)\n"
-        "wrapped(torch.ones(1)).mul(8).backward()\noptimizer.step()\n"
+        "wrapped(torch.ones(1).to(model.bias.device)).mul(8).backward()\noptimizer.step()\n"
         "assert abs(model.bias.item() - bias + 8) < 1e-5"
     )
     launched(tmp_path / "script.py", flags=["--config", config_file(tmp_path, 2)], ranks=1)
 
 
+@cpu_only
 def test_autocast_for_a_gpu_holds_on_the_cpu(tmp_path):
     (tmp_path / "script.py").write_text(
         "import accelerate, torch\naccelerate.Accelerator(mixed_precision='bf16')\n"
@@ -98,6 +99,11 @@ def test_autocast_for_a_gpu_holds_on_the_cpu(tmp_path):
         "    assert torch.nn.Linear(2, 2)(torch.ones(2)).dtype == torch.bfloat16"
     )
     launched(tmp_path / "script.py")
+
+
+def llama():
+    """A GPU machine may lack what that file imports."""
+    return importlib.import_module("test_models").llama()
 
 
 def trained(folder):
@@ -117,14 +123,22 @@ def test_a_trainer_of_trl_loads_into_shards_and_syncs_its_reference(kind, has_re
     assert_close(trained(tmp_path / "ours"), trained(tmp_path / "ddp"), 5e-5)
 
 
+def test_trl_may_run_the_model_before_it_trains(tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+    script = "with_trainer.py", "--kind=precomputed", f"--base={tmp_path}/base"
+    plainly(*script, f"--output_dir={tmp_path}/ddp")
+    launched(*script, f"--output_dir={tmp_path}/ours", f"--deepspeed={config_file(tmp_path, 2)}")
+    assert_close(trained(tmp_path / "ours"), trained(tmp_path / "ddp"), 5e-5)
+
+
 def test_the_flags_of_deepspeed_start_a_trainer_that_generates(tmp_path):
     plainly("with_trainer.py", "--kind=seq2seq", f"--output_dir={tmp_path}/ddp")
     output = output_of(
-        *(SHARDOPT, "launch", "--num_gpus=2", f"--master_port={free_port()}"),
+        *(*SHARDOPT, "launch", "--num_gpus=2", f"--master_port={free_port()}"),
         *(SCRIPTS / "with_trainer.py", "--kind=seq2seq", f"--output_dir={tmp_path}/ours"),
         f"--deepspeed={config_file(tmp_path, 3)}",
     )
-    assert "stage 3 on 2 cpu ranks" in output
+    assert f"stage 3 on 2 {DEVICE} ranks" in output
     assert_close(trained(tmp_path / "ours"), trained(tmp_path / "ddp"), 5e-5)
 
 

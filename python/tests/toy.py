@@ -33,6 +33,7 @@ class Toy(nn.Module):
         self.reentrant = reentrant
 
     def forward(self, tokens):
+        tokens = tokens.to(self.embed.weight.device)
         x = self.embed(tokens) / 4
         for block in self.blocks:
             x = (
@@ -88,4 +89,4 @@ def weights(model):
 
 
 def assert_close(got, wanted, tolerance=1e-5):
-    torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance, check_device=False)

@@ -218,6 +218,9 @@ TEST_CASE("keys with no effect are noted, and a misspelt or misplaced one gets a
   CHECK(has_note(config, "no effect here: aio, zero_optimization.reduce_bucket_size"));
   CHECK(has_note(config, "offload_param.device has no effect below stage 3"));
   CHECK_FALSE(has_note(config, "would refuse"));
+  CHECK_FALSE(has_note(read(R"({"zero_optimization": {"stage": 2, "compute_grad_norm": true,
+    "parameter_alignment": true, "retain_gpu_grad_partition_until_step": true}})"),
+                       "would refuse"));
   CHECK(has_note(read(R"({"zero_optimization": {"stag": 2}})"),
                  "zero_optimization.stage? (DeepSpeed would refuse it)"));
   CHECK_FALSE(has_note(config, "colour is not known, and has no effect. Did"));

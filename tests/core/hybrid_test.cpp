@@ -111,6 +111,31 @@ TEST_CASE("replicas agree even if a fill does not, and a bad gradient names its 
         });
 }
 
+TEST_CASE(
+    "a unit's sum crosses between the groups during the backward pass, if its lease is last") {
+  const TwoUnits m;
+  so::Options options = revealing_options();
+  options.shard_size = 2;
+  for (const int stage : {1, 2, 3}) {
+    for (const bool last : {false, true}) {
+      train({4, {stage, so::DType::fp32, Offload::cpu}, options, deferred_machine(WorkOrder::lazy)},
+            m.model, [&](TestOptimizer& opt, so::Group& group) {
+              opt.set_all(0);
+              const std::int64_t before = counts_of(opt.device()).bytes_to_host;
+              for (const so::ParamId param : {m.b, m.a})
+                opt.backward(m.model.unit(param), last)->write_grad(param, TwoUnits::all(1));
+              group.barrier();
+              group.barrier();
+              // Only a finished sum goes to the host.
+              CHECK((counts_of(opt.device()).bytes_to_host > before) == last);
+              if (stage > 1) opt.contribute(m.b, 2);  // There, a wrong `last` only costs traffic.
+              opt.step();
+              CHECK(last_gradient(opt, m.b) == TwoUnits::all(stage > 1 ? 3 : 1));
+            });
+    }
+  }
+}
+
 TEST_CASE("a step that is refused and tried again counts each contribution once") {
   const TwoUnits m;
   so::Options options = revealing_options();

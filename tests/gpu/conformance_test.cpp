@@ -22,6 +22,35 @@ TEST_CASE("Muon on cuBLAS matches the reference, with the same bits at every sta
   check_groups(cuda_machine("GPUs", gpus_in_reach()), 3);
 }
 
+TEST_CASE("Muon iterates in bf16 where there are tensor cores for it" *
+          doctest::skip(!has_cublas())) {
+  for (const so::Shape& shape : {so::Shape(40, 70), so::Shape(70, 40)}) {
+    so::Model model;
+    const so::ParamId param = model.add_param(model.add_unit("unit"), "matrix", shape);
+    const auto update_on = [&](const Machine& machine, int steps) {
+      so::Options options{.adam = {.lr = 1}};
+      options.groups[""].rule = so::Muon{.steps = steps, .scale = so::MuonScale::match_rms_adamw};
+      Values update;
+      train({1, {2}, options, machine}, model, [&](TestOptimizer& opt, so::Group&) {
+        opt.set_all(0);
+        opt.backward(model.unit(param))->write_grad(param, noise(1, shape.elements(), 1));
+        opt.step();
+        update = opt.master_weight(param);
+      });
+      return update;
+    };
+    for (const int steps : {4, 5}) {
+      const Values wanted = update_on(cpu_machine(), steps);
+      const Values got = update_on(cuda_machine("GPU", 1), steps);
+      const bool has_bf16 = so::detail::gpu::properties_of(0).major >= 8;
+      // Each step rounds three times to 8 bits, and may triple the errors before it.
+      CHECK(norm_of(got, wanted) < (has_bf16 ? 0.03 : 1e-5) * norm_of(wanted));
+      const auto is_bf16 = [](float x) { return static_cast<float>(so::bfloat16(x)) == x; };
+      CHECK(std::ranges::all_of(got, is_bf16) == has_bf16);
+    }
+  }
+}
+
 TEST_CASE("a user's rule runs on the kernel that CMake made for it") {
   check_own_rule(cuda_machine("one GPU", 1));
 }

@@ -52,6 +52,33 @@ TEST_CASE("device bytes are the plan's") {
   }
 }
 
+TEST_CASE("the trainer may move to another stream, even with a lease open") {
+  const TwoUnits m;
+  const gpu::OnDevice current(0);
+  const std::array streams = {gpu::make_stream(false), gpu::make_stream(false)};
+  run_ranks(1, [&](so::Group& group) {
+    so::Options options = revealing_options();
+    options.device = so::cuda::device(0, streams[0].get());
+    options.adam = {.lr = 0.25, .weight_decay = 0};
+    options.groups[""].rule = so::Sgd{0};
+    so::Optimizer<so::Stage3, so::Fp32> opt(group, m.model, options);
+    for (const so::ParamId param : m.model.params())
+      opt.initialize(param, [](std::int64_t, std::span<float> all) { std::ranges::fill(all, 1); });
+    for (std::size_t step = 0; step < 2; ++step) {
+      {
+        // The gradient is the weight, and is written on the stream that the trainer then leaves.
+        const auto lease = opt.backward(m.first);
+        REQUIRE(cudaMemcpyAsync(lease.grad(m.a).data(), lease.weight(m.a).data(),
+                                4 * TwoUnits::size, cudaMemcpyDefault,
+                                streams.at(step).get()) == cudaSuccess);
+        opt.set_stream(streams.at(1 - step).get());
+      }
+      opt.step();
+    }
+    CHECK(opt.master_weight(m.a) == TwoUnits::all(0.75F * 0.75F));
+  });
+}
+
 TEST_CASE("weights may come from the GPU, and a host pointer may not pass for one") {
   const TwoUnits m;
   const int index = so::cuda::device_count() - 1;

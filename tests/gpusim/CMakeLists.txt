@@ -18,6 +18,9 @@ add_stand_in(gpusim cudart ${CUDAToolkit_VERSION_MAJOR}
   runtime_devices.cpp runtime_launch.cpp runtime_memory.cpp runtime_streams.cpp scheduler.cpp)
 target_link_options(gpusim PRIVATE LINKER:--default-symver)
 
+add_stand_in(gpusim_driver cuda 1 driver.cpp)
+target_link_libraries(gpusim_driver PRIVATE gpusim)
+
 if(TARGET NCCL::NCCL)
   add_stand_in(gpusim_nccl nccl 2 nccl_calls.cpp nccl_comms.cpp nccl_meeting.cpp)
   target_include_directories(gpusim_nccl PRIVATE ${PROJECT_SOURCE_DIR}/include)

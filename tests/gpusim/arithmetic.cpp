@@ -99,6 +99,7 @@ void add_bits(Operations& table, const std::string& type) {
 template <class T>
 void add_floats(Operations& table, const std::string& type) {
   add_comparisons<T>(table, type);
+  define<T, T>(table, "setp.equ." + type, [](T a, T b) { return !(a < b || a > b); });
   define<T, T>(table, "setp.geu." + type, [](T a, T b) { return !(a < b); });
   define<T, T>(table, "setp.leu." + type, [](T a, T b) { return !(a > b); });
   define<T, T>(table, "setp.gtu." + type, [](T a, T b) { return !(a <= b); });

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 
 namespace gpusim {
@@ -35,6 +36,8 @@ struct Counts {
   std::int64_t bytes_between_machines = 0;
   /// As NCCL does, at the first use of a peer or of a collective. Each takes `connection_bytes`.
   std::int64_t nccl_connections = 0;
+  /// Launches that follow another communicator's on another stream, with no implicit order.
+  std::int64_t unordered_nccl_groups = 0;
 };
 
 inline constexpr std::int64_t connection_bytes = 64 << 10;
@@ -50,4 +53,8 @@ void gpusim_hold(void* stream, const std::atomic<bool>* until);
 /// Makes all NCCL communicators on a GPU report that a remote process has gone.
 void gpusim_cut_network(int device, bool is_cut);
 bool gpusim_has_context(int device);
+/// For a kernel that the host runs itself. It waits for the stream, and counts no sync.
+void gpusim_reach(void* stream);
+/// Where the host finds the bytes of device memory.
+void* gpusim_host_address(const void* address, std::size_t bytes);
 }

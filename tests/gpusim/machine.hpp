@@ -2,8 +2,10 @@
 
 #include <cuda_runtime_api.h>
 
+#include <map>
 #include <mutex>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "counts.hpp"
@@ -24,6 +26,9 @@ struct Machine {
   std::set<int> cut_from_network;
   /// The ends of NCCL's messages that have been launched while the other end has not.
   std::int64_t unmatched_ends = 0;
+
+  /// By GPU, the communicator of the last NCCL launch, and the end of that.
+  std::map<int, std::pair<const void*, Mark>> last_nccl;
 
   /// For a call that may wait for all GPUs of the process.
   void note_implicit_sync() { counts.possible_deadlocks += unmatched_ends > 0 ? 1 : 0; }

@@ -1,8 +1,10 @@
 // NCCL: groups, collectives and messages.
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <shardopt/numbers.hpp>
+#include <type_traits>
 
 #include "fault.hpp"
 #include "nccl_comm.hpp"
@@ -20,11 +22,42 @@ struct Group {
 
 thread_local Group group;
 
+/// Calls `visit` with a zero of that type.
+template <class Visit>
+auto with_type(ncclDataType_t type, const Visit& visit) {
+  switch (type) {
+    case ncclInt8:
+      return visit(std::int8_t{});
+    case ncclUint8:
+      return visit(std::uint8_t{});
+    case ncclInt32:
+      return visit(std::int32_t{});
+    case ncclInt64:
+      return visit(std::int64_t{});
+    case ncclFloat16:
+      return visit(shardopt::float16{});
+    case ncclBfloat16:
+      return visit(shardopt::bfloat16{});
+    case ncclFloat32:
+      return visit(float{});
+    case ncclFloat64:
+      return visit(double{});
+    default:
+      fault("NCCL type {} is not simulated", static_cast<int>(type));
+  }
+}
+
 std::size_t size_of(ncclDataType_t type) {
-  if (type == ncclUint8) return 1;
-  if (type == ncclFloat16 || type == ncclBfloat16) return 2;
-  if (type != ncclFloat32) fault("NCCL type {} is not simulated", static_cast<int>(type));
-  return 4;
+  return with_type(type, [](auto zero) { return sizeof zero; });
+}
+
+/// As NCCL does, at the first launch.
+bool has_implicit_order() {
+  static const bool has = [] {
+    const char* value = std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT");  // NOLINT(concurrency-mt-unsafe)
+    return value != nullptr && std::string_view(value) == "1";
+  }();
+  return has;
 }
 
 std::byte* bytes_of(const Transfer& end) {
@@ -128,17 +161,36 @@ void require_in_place_or_apart(const char* name, const void* part, const void* w
 
 /// As NCCL's ring does: starting after this rank, and rounding to the element type at every hop.
 template <class T>
-void sum_around_ring(const std::vector<std::byte>& slices, int rank, int ranks, std::byte* result) {
+void reduce_around_ring(const std::vector<std::byte>& slices, ncclRedOp_t op, int rank, int ranks,
+                        std::byte* result) {
+  using Wide = std::conditional_t<std::is_class_v<T>, float, T>;
   const std::size_t bytes = slices.size() / static_cast<std::size_t>(ranks);
   for (std::size_t offset = 0; offset < bytes; offset += sizeof(T)) {
-    T sum(0.0F);
+    T sum{};
     for (int hop = 1; hop <= ranks; ++hop) {
       T term{};
       std::memcpy(&term, at(slices.data(), (rank + hop) % ranks, bytes) + offset, sizeof(T));
-      sum = T(static_cast<float>(sum) + static_cast<float>(term));
+      const auto [low, high] = std::minmax({static_cast<Wide>(sum), static_cast<Wide>(term)});
+      auto next = static_cast<Wide>(static_cast<Wide>(sum) + static_cast<Wide>(term));
+      if (op == ncclMin || op == ncclMax) next = op == ncclMin ? low : high;
+      if (op == ncclAvg && hop == ranks) next = static_cast<Wide>(next / static_cast<Wide>(ranks));
+      sum = hop == 1 ? term : T(next);
     }
     std::memcpy(result + offset, &sum, sizeof(T));
   }
+}
+
+/// Once the thread's group has brought the slices.
+void reduce_afterwards(const std::shared_ptr<std::vector<std::byte>>& slices, ncclDataType_t type,
+                       ncclRedOp_t op, int rank, int ranks, void* result) {
+  if (op != ncclSum && op != ncclAvg && op != ncclMin && op != ncclMax)
+    fault("NCCL operation {} is not simulated", static_cast<int>(op));
+  group.operation.afterwards.emplace_back([=] {
+    if (slices->empty()) return;
+    std::byte* target =
+        machine().memory.for_copy(result, slices->size() / static_cast<std::size_t>(ranks));
+    with_type(type, [&]<class T>(T) { reduce_around_ring<T>(*slices, op, rank, ranks, target); });
+  });
 }
 
 void count_end(Clique::Link& link, bool sends) {
@@ -163,6 +215,12 @@ void gpusim::put_on_stream(ncclComm& comm, const Batch& operation) {
   for (const auto& end : operation.transfers) connect(comm, *end);
   if (settings().counts_only) return;
   machine().scheduler.push_wait(stream, comm.last_operation);
+  auto& [last_comm, last_end] = machine().last_nccl[comm.device];
+  if (has_implicit_order()) {
+    machine().scheduler.push_wait(stream, last_end);
+  } else if (last_comm != nullptr && last_comm != &comm && last_end.stream != &stream) {
+    ++machine().counts.unordered_nccl_groups;
+  }
   std::erase_if(comm.unfinished, [](const auto& end) { return end->done; });
   for (const auto& end : operation.transfers) {
     end->starts_after = stream.end();
@@ -182,7 +240,8 @@ void gpusim::put_on_stream(ncclComm& comm, const Batch& operation) {
         for (const auto& work : operation.afterwards) work();
         return Progress::finished;
       });
-  comm.last_operation = stream.end();
+  last_comm = &comm;
+  last_end = comm.last_operation = stream.end();
 }
 
 ncclResult_t ncclGroupStart() {
@@ -232,6 +291,11 @@ ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count,
   });
 }
 
+ncclResult_t ncclBcast(void* buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm,
+                       cudaStream_t stream) {
+  return ncclBroadcast(buff, buff, count, datatype, root, comm, stream);
+}
+
 ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount,
                            ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
   const std::size_t bytes = sendcount * size_of(datatype);
@@ -247,43 +311,32 @@ ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcoun
 ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count,
                            ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
                            cudaStream_t stream) {
-  if (op != ncclSum || datatype != ncclUint8)
-    fault("ncclAllReduce: only sums of bytes are simulated");
+  const std::size_t bytes = count * size_of(datatype);
   const int ranks = comm->clique->size;
   const auto terms =
-      std::make_shared<std::vector<std::uint8_t>>(count * static_cast<std::size_t>(ranks));
+      std::make_shared<std::vector<std::byte>>(bytes * static_cast<std::size_t>(ranks));
   return call(comm, stream, [&](const auto& add) {
     for (int peer = 0; peer < ranks; ++peer) {
-      add({"ncclAllReduce", peer, true, at(sendbuff), count});
-      add({"ncclAllReduce", peer, false, at(terms->data(), peer, count), count, true});
+      add({"ncclAllReduce", peer, true, at(sendbuff), bytes});
+      add({"ncclAllReduce", peer, false, at(terms->data(), peer, bytes), bytes, true});
     }
-    group.operation.afterwards.emplace_back([=] {
-      for (std::size_t i = count; i < terms->size(); ++i) (*terms)[i % count] += (*terms)[i];
-      std::memcpy(machine().memory.for_copy(recvbuff, count), terms->data(), count);
-    });
+    reduce_afterwards(terms, datatype, op, 0, ranks, recvbuff);
   });
 }
 
 ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recvcount,
                                ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
                                cudaStream_t stream) {
-  if (op != ncclSum || datatype == ncclUint8)
-    fault("ncclReduceScatter: only sums of floats are simulated");
   const std::size_t bytes = recvcount * size_of(datatype);
   require_in_place_or_apart("ncclReduceScatter", recvbuff, sendbuff, *comm, bytes);
   const int ranks = comm->clique->size;
   const auto slices =
       std::make_shared<std::vector<std::byte>>(bytes * static_cast<std::size_t>(ranks));
-  const auto narrow_sum = datatype == ncclFloat16 ? sum_around_ring<shardopt::float16>
-                                                  : sum_around_ring<shardopt::bfloat16>;
-  const auto sum = datatype == ncclFloat32 ? sum_around_ring<float> : narrow_sum;
   return call(comm, stream, [&](const auto& add) {
     for (int peer = 0; peer < ranks; ++peer) {
       add({"ncclReduceScatter", peer, true, at(sendbuff, peer, bytes), bytes});
       add({"ncclReduceScatter", peer, false, at(slices->data(), peer, bytes), bytes, true});
     }
-    group.operation.afterwards.emplace_back([=, rank = comm->rank] {
-      sum(*slices, rank, ranks, machine().memory.for_copy(recvbuff, bytes));
-    });
+    reduce_afterwards(slices, datatype, op, comm->rank, ranks, recvbuff);
   });
 }

@@ -43,7 +43,9 @@ ncclComm* join(std::shared_ptr<Clique>& clique, int size, int rank, int device, 
 void meet_processes(ncclComm& comm, const std::string& id) {
   Meeting& meeting =
       comm.clique->meeting.emplace(std::filesystem::path(settings().meeting) / id, comm.rank);
-  if (!meeting.sign("gpu", comm.device)) fault("NCCL rank {} shares a GPU with another", comm.rank);
+  const char* host = settings().nccl_host;
+  if (!meeting.sign("gpu", fmt::format("{} of {}", comm.device, host != nullptr ? host : "")))
+    fault("NCCL rank {} shares a GPU with another", comm.rank);
   comm.runner = std::jthread([&comm](const std::stop_token& stop) {
     while (!stop.stop_requested()) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -104,6 +106,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
   return finish(**comm, [made = *comm] { return all_joined(*made); });
 }
 
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank) {
+  return ncclCommInitRankConfig(comm, nranks, commId, rank, nullptr);
+}
+
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   if (comm->in_progress && comm->in_progress()) comm->in_progress = nullptr;
   *asyncError = comm->in_progress ? ncclInProgress : ncclSuccess;
@@ -117,7 +123,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   {
     const std::lock_guard lock(machine().mutex);
     ++comm->clique->finalized;
-    if (comm->clique->meeting) comm->clique->meeting->sign("finalized", comm->rank);
+    if (comm->clique->meeting) comm->clique->meeting->sign("finalized", std::to_string(comm->rank));
   }
   return finish(*comm, [=] {
     const std::lock_guard lock(machine().mutex);

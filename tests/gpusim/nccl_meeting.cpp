@@ -20,9 +20,9 @@ std::string file_name(int from, int to, std::uint64_t number, std::string_view c
 
 Meeting::Meeting(fs::path folder, int rank) : folder_(std::move(folder)), rank_(rank) {}
 
-bool Meeting::sign(std::string_view list, int number) {
+bool Meeting::sign(std::string_view list, std::string_view name) {
   fs::create_directories(folder_ / list);
-  return fs::create_directory(folder_ / list / std::to_string(number));
+  return fs::create_directory(folder_ / list / name);
 }
 
 int Meeting::signatures(std::string_view list) const {

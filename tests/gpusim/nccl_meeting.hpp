@@ -15,7 +15,7 @@ class Meeting {
   Meeting(std::filesystem::path folder, int rank);
 
   /// False if a process has put this number on the list before.
-  bool sign(std::string_view list, int number);
+  bool sign(std::string_view list, std::string_view name);
   [[nodiscard]] int signatures(std::string_view list) const;
 
   void send(int to, std::string_view call, std::span<const std::byte> bytes);

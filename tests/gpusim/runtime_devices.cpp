@@ -16,6 +16,11 @@ thread_local int chosen_device = 0;
 
 bool exists(int device) { return device >= 0 && device < settings().devices; }
 
+int context_state(int device, unsigned* /*flags*/, int* active) {
+  *active = gpusim_has_context(device) ? 1 : 0;
+  return 0;
+}
+
 cudaError_t availability() {
   if (!settings().driver) return failure(cudaErrorInsufficientDriver);
   return settings().devices == 0 ? failure(cudaErrorNoDevice) : cudaSuccess;
@@ -43,6 +48,11 @@ cudaError_t failure(cudaError_t error) { return last_error = error; }
 }  // namespace gpusim
 
 using namespace gpusim;
+
+cudaError_t cudaDriverGetVersion(int* driverVersion) {
+  *driverVersion = settings().driver ? CUDART_VERSION : 0;
+  return cudaSuccess;
+}
 
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 
@@ -85,13 +95,12 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** funcPtr,
                                              unsigned /*cudaVersion*/, unsigned long long /*flags*/,
-                                             cudaDriverEntryPointQueryResult* /*driverStatus*/) {
-  if (std::string_view(symbol) != "cuDevicePrimaryCtxGetState")
-    fault("{} is not simulated", symbol);
-  *funcPtr = reinterpret_cast<void*>(+[](int device, unsigned* /*flags*/, int* active) {
-    *active = gpusim_has_context(device) ? 1 : 0;
-    return 0;
-  });
+                                             cudaDriverEntryPointQueryResult* driverStatus) {
+  if (driverStatus != nullptr) *driverStatus = cudaDriverEntryPointSuccess;
+  // PyTorch asks for dozens that it can do without.
+  *funcPtr = std::string_view(symbol) == "cuDevicePrimaryCtxGetState"
+                 ? reinterpret_cast<void*>(context_state)
+                 : reinterpret_cast<void*>(+[] { return int{cudaErrorNotSupported}; });
   return cudaSuccess;
 }
 
@@ -99,8 +108,18 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
   if (!exists(device)) return failure(cudaErrorInvalidDevice);
   *prop = {};
   fmt::format_to(prop->name, "gpusim (not a GPU)");
+  prop->uuid.bytes[0] = static_cast<char>(1 + device);
+  prop->totalGlobalMem = static_cast<size_t>(settings().bytes_per_device);
+  prop->multiProcessorCount = prop->memoryBusWidth = 1;
   prop->major = settings().architecture / 10;
   prop->minor = settings().architecture % 10;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int /*device*/) {
+  if (attr != cudaDevAttrMemoryClockRate)
+    fault("device attribute {} is not simulated", static_cast<int>(attr));
+  *value = 1;
   return cudaSuccess;
 }
 

@@ -55,6 +55,11 @@ cudaError_t cudaHostAlloc(void** pHost, size_t size, unsigned flags) {
   return allocate(pHost, Memory::pinned, size);
 }
 
+void* gpusim_host_address(const void* address, std::size_t bytes) {
+  const std::lock_guard lock(machine().mutex);
+  return machine().memory.for_copy(address, bytes);
+}
+
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   const std::lock_guard lock(machine().mutex);
   *total = static_cast<size_t>(settings().bytes_per_device);

@@ -67,6 +67,35 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return cudaSuccess;
 }
 
+void gpusim_reach(void* stream) {
+  std::unique_lock lock(machine().mutex);
+  machine().scheduler.run_until(stream_of(static_cast<cudaStream_t>(stream)).end(), lock);
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  const std::lock_guard lock(machine().mutex);
+  return machine().scheduler.run_towards(stream_of(stream).end()) ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/,
+                                  cudaStreamCaptureStatus* pCaptureStatus) {
+  const std::lock_guard lock(machine().mutex);
+  *pCaptureStatus =
+      capture == Capture::none ? cudaStreamCaptureStatusNone : cudaStreamCaptureStatusActive;
+  return cudaSuccess;
+}
+
+#if CUDART_VERSION >= 13000
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream,
+                                     cudaStreamCaptureStatus* captureStatus_out,
+                                     unsigned long long* /*id_out*/, cudaGraph_t* /*graph_out*/,
+                                     const cudaGraphNode_t** /*dependencies_out*/,
+                                     const cudaGraphEdgeData** /*edgeData_out*/,
+                                     size_t* /*numDependencies_out*/) {
+  return cudaStreamIsCapturing(stream, captureStatus_out);
+}
+#endif
+
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
   if (flags != 0) fault("cudaStreamWaitEvent: flags are not simulated");
   const std::lock_guard lock(machine().mutex);
@@ -96,6 +125,11 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   }
   event->mark = stream_of(stream).end();
   return cudaSuccess;
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+  if (flags != 0) fault("cudaEventRecordWithFlags: flags are not simulated");
+  return cudaEventRecord(event, stream);
 }
 
 /// By the host's clock, when the simulator got to each.

@@ -21,6 +21,7 @@ struct Settings {
   int devices = static_cast<int>(number("GPUSIM_DEVICES", 4));
   int architecture = static_cast<int>(number("GPUSIM_ARCH", 90));
   const char* meeting = variable("GPUSIM_MEETING");
+  const char* nccl_host = variable("NCCL_HOSTID");
   std::int64_t bytes_per_device = std::int64_t{counts_only ? 256 : 2} << 30U;
 
  private:

@@ -44,6 +44,24 @@ TEST_CASE(
   }
 }
 
+TEST_CASE("each rank gets only its share of a weight from the host, and the rest by NCCL" *
+          doctest::skip(!simulated())) {
+  so::Model model;
+  const so::UnitId unit = model.add_unit("unit");
+  const std::array params = {model.add_param(unit, "trained", {4096}),
+                             model.add_param(unit, "frozen", {4096}, {.frozen = true})};
+  train({4, {2}, {}, nccl_machine()}, model, [&](TestOptimizer& opt, so::Group& group) {
+    if (group.rank() == 0) take_counts();
+    group.barrier();
+    for (const so::ParamId param : params) opt.set_weight(param, noise(param.index(), 4096, 1));
+    // Rank 0 also reads all, to check it.
+    if (group.rank() == 0) CHECK(take_counts().host_copy_bytes <= 2 * 2 * 4 * 4096);
+    group.barrier();
+    for (const so::ParamId param : params)
+      CHECK(opt.weight(param) == noise(param.index(), 4096, 1));
+  });
+}
+
 TEST_CASE("memory that one thread frees while another's NCCL call waits for it is freed later" *
           doctest::skip(!simulated())) {
   const TwoUnits m;

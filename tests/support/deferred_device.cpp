@@ -78,7 +78,7 @@ class DeferredContext final : public DeviceContext {
     streams_[static_cast<std::size_t>(Stream::trainer)] = &device.trainer;
   }
 
-  Allocation allocate(Space space, std::int64_t bytes) override {
+  Allocation allocate_own(Space space, std::int64_t bytes) override {
     if (space == Space::device && bytes > device_.counts.capacity - device_.counts.device_bytes) {
       throw so::MemoryError("has no room");
     }

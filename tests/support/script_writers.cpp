@@ -23,7 +23,8 @@ so::Options base_options() {
 
 /// Lion is left out, since in so many runs rounding would flip one of its signs.
 std::string random_group(Dice& dice, Script& script) {
-  if (dice.one_in(2)) return script.add_group("muon", so::Muon{.nesterov = script.seed % 2 == 0});
+  if (dice.one_in(2))
+    return script.add_group("muon", so::Muon{.nesterov = script.seed % 2 == 0, .fp32 = true});
   if (dice.one_in(3)) return script.add_group("adam", so::Adam(), {.lr = 0.02, .beta1 = 0.5});
   return dice.one_in(2) ? script.add_group("sgd", so::Sgd())
                         : script.add_group("momentum", so::Sgd{.momentum = 0.5});
@@ -155,8 +156,8 @@ Script grouped_script(int micro_batches, int steps) {
   script.add_group("sgd", so::Sgd(), {.lr = 0.5, .schedule = so::schedule::constant()});
   script.add_group("nesterov", so::Sgd{.momentum = 0.8, .nesterov = true});
   script.add_group("lion", so::Lion{.beta1 = 0.7}, {.schedule = so::schedule::linear(1, 30)});
-  script.add_group("muon", so::Muon(), {.weight_decay = 0.2});
-  script.add_group("rms", so::Muon{0.6, false, 4, so::MuonScale::match_rms_adamw});
+  script.add_group("muon", so::Muon{.fp32 = true}, {.weight_decay = 0.2});
+  script.add_group("rms", so::Muon{0.6, false, 4, so::MuonScale::match_rms_adamw, true});
   so::Model& model = script.model;
   model.add_param(model.add_unit("embedding"), "embedding", {131, 71}, {.group = "adam"});
   for (int layer = 0; layer < 2; ++layer) {

@@ -71,7 +71,7 @@ class TimelineDevice final : public so::detail::DeviceContext {
     launch(stream, static_cast<double>(job.tiles.elements * each) / Rates::kernel);
   }
 
-  so::detail::Allocation allocate(so::detail::Space, std::int64_t) override { unmodelled(); }
+  so::detail::Allocation allocate_own(so::detail::Space, std::int64_t) override { unmodelled(); }
   void synchronize(const Event&) override { unmodelled(); }
   void synchronize() override { unmodelled(); }
   void copy(void*, const void*, std::int64_t, Stream) override { unmodelled(); }

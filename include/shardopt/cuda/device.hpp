@@ -12,8 +12,8 @@ namespace shardopt::cuda {
 int device_count();
 
 /// Local. GPU `index`, for `Options::device` and for views. Leases begin and end in order on
-/// `stream`, which must be of that GPU and outlive the optimizer. The thread's current GPU is left
-/// as it is. Throws DeviceError if there is no such GPU.
+/// `stream`, which must be of that GPU and last while the optimizer uses it. The thread's current
+/// GPU is left as it is. Throws DeviceError if there is no such GPU.
 Device device(int index, cudaStream_t stream = nullptr);
 
 }  // namespace shardopt::cuda

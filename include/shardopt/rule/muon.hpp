@@ -21,7 +21,7 @@ enum class MuonScale : std::uint8_t {
   match_rms_adamw,
 };
 
-/// Muon (Jordan et al., 2024), as `torch.optim.Muon` defines it, but in fp32. It is for the hidden
+/// Muon (Jordan et al., 2024), as `torch.optim.Muon` defines it. It is for the hidden
 /// matrices of a model, and moves each along the orthogonal matrix nearest to its momentum.
 ///
 /// A step has three parts: `Direction` on each shard, `iteration` on each whole matrix, and
@@ -32,6 +32,8 @@ struct Muon {
   /// Of the Newton-Schulz iteration.
   int steps = 5;
   MuonScale scale = MuonScale::original;
+  /// The iteration is in bf16 on GPUs that have tensor cores for it, unless this is true.
+  bool fp32 = false;
 
   static constexpr std::string_view name = "Muon";
   static constexpr std::array<std::string_view, 1> moments = {"momentum_buffer"};
@@ -69,7 +71,7 @@ struct Muon {
     const double factor = scale == MuonScale::original
                               ? std::sqrt(std::max(1.0, rows / columns))
                               : 0.2 * detail::opaque(std::sqrt(std::max(rows, columns)));
-    return {steps, 3.4445F, -4.7750F, 2.0315F, 1e-7, static_cast<float>(factor)};
+    return {steps, 3.4445F, -4.7750F, 2.0315F, 1e-7, static_cast<float>(factor), fp32};
   }
 
   template <class Number>
@@ -91,8 +93,9 @@ struct Muon {
   [[nodiscard]] std::string checked_settings() const {
     detail::require_fraction("Muon's momentum", momentum);
     if (steps < 1 || steps > 99) detail::fail("Muon's steps is {}, but must be 1 to 99", steps);
-    return detail::formatted("{{momentum {}, nesterov {}, steps {}, scale {}}}", momentum, nesterov,
-                             steps, scale == MuonScale::original ? "original" : "match_rms_adamw");
+    return detail::formatted(
+        "{{momentum {}, nesterov {}, steps {}, scale {}{}}}", momentum, nesterov, steps,
+        scale == MuonScale::original ? "original" : "match_rms_adamw", fp32 ? ", fp32" : "");
   }
 };
 

@@ -14,6 +14,8 @@ accelerator = Accelerator(gradient_accumulation_steps=2)
 model, critic, frozen = Toy(), Block(), Block().requires_grad_(False)
 del model.spare
 average, by_hand = EMAModel(model.parameters(), decay=0.9), copy.deepcopy(critic)
+average.to(accelerator.device)
+by_hand.to(accelerator.device)
 trained = [*model.parameters(), *critic.parameters()]
 optimizer = torch.optim.AdamW(trained, **ADAM)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
@@ -29,7 +31,7 @@ def save_hook(models, weights, output):
 
 
 def load_hook(models, given):
-    states, average_state, by_hand_state = torch.load(Path(given, "own.pt"))
+    states, average_state, by_hand_state = torch.load(Path(given, "own.pt"), accelerator.device)
     average.load_state_dict(average_state)
     by_hand.load_state_dict(by_hand_state)
     while models:
@@ -55,7 +57,7 @@ if checkpoint := sys.argv[3:]:
 validation = []
 for index in range(2 * first, 2 * steps):
     with accelerator.accumulate(model, critic):
-        batch = tokens(index, accelerator.process_index)
+        batch = tokens(index, accelerator.process_index).to(accelerator.device)
         features = frozen(batch.float().sin().unsqueeze(-1).expand(-1, -1, 24).cumsum(-1))
         accelerator.backward(model(batch) + critic(features).square().mean())
         if accelerator.sync_gradients:

@@ -24,7 +24,7 @@ common = {
     "logging_steps": 1,
     "save_strategy": "no",
     "disable_tqdm": True,
-    "use_cpu": True,
+    "use_cpu": not torch.cuda.is_available(),
 }
 torch.manual_seed(0)
 
@@ -64,10 +64,15 @@ def with_trl(kind, options, columns, **more):
     import trl
     from datasets import Dataset
 
+    data = Dataset.from_dict({name: texts(5) for name in columns})
+    if options.get("precompute_ref_log_probs"):  # The ranks then meet in its files.
+        data = Dataset.from_generator(
+            lambda rows=tuple(data): rows, cache_dir=f"{args.output_dir}.data"
+        )
     return getattr(trl, f"{kind}Trainer")(
         args.base,
         args=getattr(trl, f"{kind}Config")(**common, **options),
-        train_dataset=Dataset.from_dict({name: texts(5) for name in columns}),
+        train_dataset=data,
         processing_class=tokenizer(),
         **more,
     )
@@ -84,6 +89,10 @@ SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 2, "beta": 0.5}
 
 def dpo():
     return with_trl("DPO", SYNCED, ["prompt", "chosen", "rejected"])
+
+
+def precomputed():
+    return with_trl("DPO", {"precompute_ref_log_probs": True}, ["prompt", "chosen", "rejected"])
 
 
 def grpo():

@@ -93,7 +93,6 @@ struct CollectivesSpec {
   Staging staging{};
   /// As in Options.
   int shard_size = 0;
-  /// It may lie over `staging`, since a `drain` parts the reductions of the two scopes.
   Staging replica_staging{};
 
   [[nodiscard]] const Staging& staging_of(Scope scope) const {

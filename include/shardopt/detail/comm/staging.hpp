@@ -50,21 +50,19 @@ inline void reserve_staging(const EngineConfig& config, MemoryPlanner& planner, 
   if (nccl ? config.options.reduction == Reduction::native
            : all_in_reach(config.topology, config.world_size))
     return;
-  std::int64_t bytes = 0;
   // Each of `ranks` gets the sum for so many shards.
   const auto sized = [&](int ranks, DType type, int shards) {
     const std::int64_t largest = shards * config.layout.largest_trainable_shard;
-    const Staging staging =
+    Staging staging =
         nccl ? nccl_staging(ranks, type, largest, shards * config.layout.trainable_shards)
              : host_staging(ranks, type, largest);
-    bytes = std::max(bytes, nccl ? ReducePipeline::bytes(ranks, staging)
-                                 : TwoLevelReduceScatter::bytes(ranks, staging));
+    const std::int64_t bytes =
+        nccl ? ReducePipeline::bytes(ranks, staging) : TwoLevelReduceScatter::bytes(ranks, staging);
+    staging.offset = planner.reserve(Arena::shared, &MemoryUse::buffers, bytes).offset;
     return staging;
   };
   spec.staging = sized(config.shard_size, wire, config.replicas);
   spec.replica_staging = sized(config.replicas, DType::fp32, 1);
-  spec.staging.offset = spec.replica_staging.offset =
-      planner.reserve(Arena::shared, &MemoryUse::buffers, bytes).offset;
 }
 
 }  // namespace shardopt::detail

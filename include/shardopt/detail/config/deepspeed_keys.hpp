@@ -1,6 +1,6 @@
 #pragma once
 
-// The keys of DeepSpeed 0.19.6 that give no setting of their own: inert, retired or refused.
+// The keys of DeepSpeed 0.20 that give no setting of their own: inert, retired or refused.
 
 #include <algorithm>
 #include <array>
@@ -73,6 +73,7 @@ inline constexpr auto inert_deepspeed_keys =
                                      "optimizer.legacy_fusion",
                                      "zero_optimization.allgather_bucket_size",
                                      "zero_optimization.allgather_partitions",
+                                     "zero_optimization.compute_grad_norm",
                                      "zero_optimization.contiguous_gradients",
                                      "zero_optimization.cpu_offload_use_pin_memory",
                                      "zero_optimization.elastic_checkpoint",
@@ -86,9 +87,11 @@ inline constexpr auto inert_deepspeed_keys =
                                      "zero_optimization.mics_hierarchical_params_gather",
                                      "zero_optimization.overlap_comm",
                                      "zero_optimization.override_module_apply",
+                                     "zero_optimization.parameter_alignment",
                                      "zero_optimization.pipeline_loading_checkpoint",
                                      "zero_optimization.reduce_bucket_size",
                                      "zero_optimization.reduce_scatter",
+                                     "zero_optimization.retain_gpu_grad_partition_until_step",
                                      "zero_optimization.round_robin_gradients",
                                      "zero_optimization.save_muon_momentum_buffer_in_memory",
                                      "zero_optimization.stage3_allgather_sequential",

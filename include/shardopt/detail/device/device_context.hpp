@@ -7,6 +7,7 @@
 #include <memory>
 #include <string_view>
 
+#include "shardopt/detail/base/require.hpp"
 #include "shardopt/detail/layout/memory_planner.hpp"
 #include "shardopt/detail/ops/jobs.hpp"
 #include "shardopt/detail/ops/matrix_jobs.hpp"
@@ -50,8 +51,28 @@ class DeviceContext {
   DeviceContext& operator=(const DeviceContext&) = delete;
   virtual ~DeviceContext() = default;
 
+  /// As in Options.
+  Allocator allocator;
+
   /// Zero-filled and aligned. Space::host is pinned where that matters. Throws MemoryError.
-  virtual Allocation allocate(Space space, std::int64_t bytes) = 0;
+  Allocation allocate(Space space, std::int64_t bytes) {
+    if (space != Space::device || !allocator || bytes == 0) return allocate_own(space, bytes);
+    Allocation memory = allocator(bytes);
+    if (!memory) {
+      fail<MemoryError>(
+          "cannot allocate {} from the trainer's allocator. Use a higher stage, more ranks or "
+          "offload",
+          format_bytes(bytes));
+    }
+    if (reinterpret_cast<std::intptr_t>(memory.get()) % alignment != 0)
+      fail("Options::allocator gave an address that is no multiple of {}", alignment);
+    require_own(memory.get(), "the result of Options::allocator");
+    fill(memory.get(), std::byte{0}, bytes, Stream::trainer);
+    const Event filled = make_event();
+    record(filled, Stream::trainer);
+    synchronize(filled);
+    return memory;
+  }
 
   virtual Event make_event() = 0;
   virtual void record(const Event& event, Stream stream) = 0;
@@ -92,6 +113,10 @@ class DeviceContext {
     for (std::int64_t row = 0; row < rows.count; ++row)
       copy(target + (row * rows.bytes), rows.first + (row * rows.pitch), rows.bytes, stream);
   }
+  /// Makes this the trainer's stream, after all that the last one holds.
+  virtual void set_stream(void* /*stream*/) {}
+  /// After `start_products`. Whether `multiply` takes bf16.
+  [[nodiscard]] virtual bool has_bf16_products() const { return false; }
   /// From now on `reduce` takes at most this many multiprocessors, or any number if it is 0.
   virtual void limit_reductions(int /*multiprocessors*/) {}
   /// Lets this device's kernels read `peer`'s memory. Throws DeviceError if they cannot.
@@ -111,6 +136,9 @@ class DeviceContext {
   /// Nested ranges for a profiler.
   virtual void begin_range(const char* /*name*/) noexcept {}
   virtual void end_range() noexcept {}
+
+ private:
+  virtual Allocation allocate_own(Space space, std::int64_t bytes) = 0;
 };
 
 class ProfilerRange {

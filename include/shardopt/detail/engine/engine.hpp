@@ -99,6 +99,7 @@ class SHARDOPT_STD_LAYOUT Engine {
   StepResult step(const StepOptions& given);
   void discard_gradients();
   void synchronize();
+  void set_stream(void* stream);
 
   // In between_steps_impl.hpp.
   void set_group(std::string_view name, const ParamGroup& changed);

@@ -183,7 +183,7 @@ SHARDOPT_FUNC void Engine::close(const OpenLease& lease, bool abandoned) noexcep
   try {
     if (group().failed()) return;
     const Call user_call = group().last_call();
-    const bool starts_early = lease.last && !grads_->collective();
+    const bool starts_early = lease.last && (!grads_->collective() || context_->is_hybrid());
     const std::string_view backward = starts_early ? "end of last backward" : "end of backward";
     log(lease.backward ? backward : "end of forward", lease, starts_early, abandoned);
     const std::vector<std::size_t>& segments = context_->layout.units[lease.unit];
@@ -339,6 +339,8 @@ SHARDOPT_FUNC void Engine::synchronize() {
   group().throw_if_failed();
   context_->synchronize(context_->call("synchronize"));
 }
+
+SHARDOPT_FUNC void Engine::set_stream(void* stream) { context_->device().set_stream(stream); }
 
 SHARDOPT_FUNC ProcessGroup& Engine::group() const { return context_->group(); }
 SHARDOPT_FUNC const Model& Engine::model() const { return context_->model; }

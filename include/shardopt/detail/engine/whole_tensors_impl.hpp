@@ -37,6 +37,26 @@ void write_tensor(StateDict& state, const Call& call, std::size_t param, bool wi
   state.mark_set(param);
 }
 
+/// Whether NCCL moves all of the parameter's range sooner than the hosts would move it alone.
+inline bool is_worth_gathering(const RankContext& context, std::size_t param) {
+  constexpr std::int64_t speed_of_nccl = 64;
+  return context.topology.transport == TransportKind::nccl &&
+         speed_of_nccl * context.layout.params[param].range.size() >
+             context.shards * context.layout.shard_around(param, 0).size();
+}
+
+/// Collective. Where all ranks hold that range, each gets the others' shards of it.
+inline void gather_around(const StateDict& state, const Call& call, std::size_t param) {
+  const RankContext& context = state.context;
+  const ParamLayout& at = context.layout.params[param];
+  context.group().failing_together([&] {
+    context.gather_shards(state.weight(param).data - context.bytes(at.segment, at.range.begin),
+                          context.bytes(at.segment, context.layout.shard_around(param, 0).size()),
+                          Stream::trainer);
+  });
+  context.synchronize(call);
+}
+
 /// A whole copy of one slot of `param`, on every rank that calls it.
 inline std::vector<float> read_tensor(const StateDict& state, std::string_view function,
                                       ParamId param, const Slot& slot) {
@@ -77,10 +97,16 @@ SHARDOPT_FUNC void Engine::set_weight(ParamId param, const UntypedView& values, 
     });
   });
   const bool with_ema = !keep_ema || !state.is_set(param.index());
+  const bool is_gathered = !params_->collective() && !state_->gathers_gradients() &&
+                           is_worth_gathering(*context_, param.index());
   write_tensor(state, call, param.index(), with_ema, [&](const auto& store) {
-    if (!params_->collective()) return given.broadcast(call, store);
-    given.scatter(call, state.lent(), state.weight(param.index()).elements, store);
+    if (!params_->collective() && !is_gathered) return given.broadcast(call, store);
+    given.scatter(call, state.lent(),
+                  is_gathered ? context_->layout.piece(param.index(), context_->shard)
+                              : state.weight(param.index()).elements,
+                  store);
   });
+  if (is_gathered) gather_around(state, call, param.index());
 }
 
 SHARDOPT_FUNC void Engine::set_moment(ParamId param, std::string_view name,

@@ -20,6 +20,7 @@ struct NewtonSchulz {
   float c = 0;
   double least_norm = 0;
   float scale = 1;
+  bool needs_fp32 = false;
 };
 
 /// Dense and column-major, as BLAS has it.
@@ -43,6 +44,8 @@ struct ProductJob {
   float beta = 0;
   /// Says that the result is, so that half of it may be copied.
   bool symmetric = false;
+  /// Says that the arrays hold bf16, for a device that `has_bf16_products`. Sums are still fp32.
+  bool is_bf16 = false;
 };
 
 /// The side of the tiles in which the CPU makes a product. Each has the same bits on any thread.

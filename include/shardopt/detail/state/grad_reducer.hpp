@@ -1,7 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "shardopt/detail/state/grad_shard.hpp"
@@ -14,11 +17,12 @@ namespace shardopt::detail {
 ///     each contribution   within the shard group, into partial sums in fp32
 ///     once per step       those sums, among the replicas
 ///
-/// So however many micro-batches a step has, a gradient leaves its shard group once.
+/// So however many micro-batches a step has, a gradient leaves its shard group once. A unit whose
+/// last contribution is known leaves when the next unit's comes, and so during the backward pass.
 class GradReducer final : public GradientSink {
  public:
   GradReducer(RankContext& context, GradShard& sums)
-      : context_(context), sums_(sums), has_partial_(context.layout.segments.size()) {
+      : context_(context), sums_(sums), segments_(context.layout.segments.size()) {
     if (!context.is_hybrid()) return;
     const Layout& layout = context.layout;
     partials_ =
@@ -33,11 +37,22 @@ class GradReducer final : public GradientSink {
   [[nodiscard]] const GradShard& sums() const { return sums_; }
 
   /// Collective. `whole` is ready once the trainer's stream gets to this point.
-  Work start(std::size_t segment, std::byte* whole, DType type) {
-    GradientSink* sink = context_.is_hybrid() ? static_cast<GradientSink*>(this) : &sums_;
-    return context_.collectives().start(
-        ReduceScatter{whole, type, context_.replicated_shards(segment).size(), segment, sink},
-        Stream::trainer);
+  Work start(std::size_t segment, std::byte* whole, DType type, bool last) {
+    Collectives& collectives = context_.collectives();
+    ReduceScatter transfer{whole, type, context_.replicated_shards(segment).size(), segment,
+                           &sums_};
+    if (!context_.is_hybrid()) return collectives.start(transfer, Stream::trainer);
+
+    const std::size_t unit = context_.layout.segments[segment].unit;
+    if (finished_unit_ && finished_unit_ != unit) {
+      collectives.drain();
+      for (const std::size_t each : context_.layout.units[*finished_unit_]) sum_replicas(each);
+    }
+    finished_unit_ = last ? std::optional(unit) : std::nullopt;
+    // If one was not the last after all, the replicas may still be reading its partial sums.
+    collectives.await_release(std::exchange(segments_[segment].across, {}), Stream::transfer);
+    transfer.sink = this;
+    return collectives.start(transfer, Stream::trainer);
   }
 
   /// Collective. Afterwards all that was started has been handed to the GradShard.
@@ -45,27 +60,38 @@ class GradReducer final : public GradientSink {
     Collectives& collectives = context_.collectives();
     collectives.drain();
     if (!context_.is_hybrid()) return;
-    for (std::size_t segment = 0; segment < has_partial_.size(); ++segment) {
-      if (!has_partial_[segment]) continue;
-      collectives.start(
-          ReduceScatter{reinterpret_cast<std::byte*>(partial(segment)), DType::fp32,
-                        context_.own_shard(segment).size(), segment, &sums_, Scope::replicas},
-          Stream::transfer);
-    }
+    for (std::size_t segment = 0; segment < segments_.size(); ++segment) sum_replicas(segment);
     collectives.drain();
     clear();
   }
 
-  void clear() { has_partial_.assign(has_partial_.size(), false); }
+  void clear() {
+    std::ranges::fill(segments_, Segment{});
+    finished_unit_.reset();
+  }
 
   void receive(std::size_t segment, Range part, const Sources& sources) override {
     context_.device().reduce({TileList::over(part.size()), sources, partial(segment) + part.begin,
-                              has_partial_[segment], reports_.data<TileReport>()},
+                              segments_[segment].has_partial, reports_.data<TileReport>()},
                              Stream::transfer);
-    if (part.end == context_.replicated_shards(segment).size()) has_partial_[segment] = true;
+    if (part.end == context_.replicated_shards(segment).size())
+      segments_[segment].has_partial = true;
   }
 
  private:
+  struct Segment {
+    bool has_partial = false;
+    Work across{};
+  };
+
+  void sum_replicas(std::size_t segment) {
+    if (!std::exchange(segments_[segment].has_partial, false)) return;
+    segments_[segment].across = context_.collectives().start(
+        ReduceScatter{reinterpret_cast<std::byte*>(partial(segment)), DType::fp32,
+                      context_.own_shard(segment).size(), segment, &sums_, Scope::replicas},
+        Stream::transfer);
+  }
+
   [[nodiscard]] float* partial(std::size_t segment) const {
     return partials_.data<float>() +
            (context_.replicas * context_.layout.segments[segment].trainable_before);
@@ -76,7 +102,8 @@ class GradReducer final : public GradientSink {
   Region partials_;
   /// The kernel writes them, and nothing reads them.
   Region reports_;
-  std::vector<bool> has_partial_;
+  std::vector<Segment> segments_;
+  std::optional<std::size_t> finished_unit_;
 };
 
 }  // namespace shardopt::detail

@@ -45,44 +45,51 @@ class NewtonSchulzRunner {
                   Stream::update);
     device.normalize({values, size, reports, iteration.least_norm}, Stream::update);
 
-    // Read by columns, the matrix is its transpose, and that has the transpose of its result. A is
-    // the smaller of X X' and X' X, so nothing is ever transposed in memory.
-    const std::int64_t rows = matrix.columns;
-    const std::int64_t columns = matrix.rows;
-    const std::int64_t side = matrix.shorter_side();
-    const bool wide = rows == side;
-    auto* gram = gram_.data<float>();
-    auto* polynomial = polynomial_.data<float>();
-    float* x = values;
-    auto* next = other_.data<float>();
-    for (int step = 1; step <= iteration.steps; ++step) {
-      device.multiply(
-          {gram, side, side, size / side, {x, rows, !wide}, {x, rows, wide}, 1, 0, true},
-          Stream::update);
-      device.copy(polynomial, gram, 4 * side * side, Stream::update);
-      device.multiply({polynomial,
-                       side,
-                       side,
-                       side,
-                       {gram, side},
-                       {gram, side},
-                       iteration.c,
-                       iteration.b,
-                       true},
-                      Stream::update);
-      const float scale = step == iteration.steps ? iteration.scale : 1;
-      const Operand factor{polynomial, side};
-      const Operand old{x, rows};
-      device.copy(next, x, 4 * size, Stream::update);
-      device.multiply({next, rows, columns, side, wide ? factor : old, wide ? old : factor, scale,
-                       scale * iteration.a},
-                      Stream::update);
-      std::swap(x, next);
+    if (iteration.needs_fp32 || !device.has_bf16_products()) {
+      const float* result = iterate(device, matrix, values, other_.data<float>(), false, iteration);
+      if (result != values) device.copy(values, result, 4 * size, Stream::update);
+      return;
     }
-    if (x != values) device.copy(values, x, 4 * size, Stream::update);
+    auto* x = other_.data<float>();
+    device.add({x, DType::bf16, values, DType::fp32, size}, Stream::update);
+    const float* result = iterate(device, matrix, x, values, true, iteration);
+    if (result != x) device.copy(x, result, 2 * size, Stream::update);
+    device.add({values, DType::fp32, x, DType::bf16, size}, Stream::update);
   }
 
  private:
+  /// Returns the one of `x` and `next` that has the result.
+  float* iterate(DeviceContext& device, const Matrix& matrix, float* x, float* next, bool is_bf16,
+                 const NewtonSchulz& iteration) const {
+    // Read by columns, the matrix is its transpose, and that has the transpose of its result. A is
+    // the smaller of X X' and X' X, so nothing is ever transposed in memory.
+    const std::int64_t size = matrix.range.size();
+    const std::int64_t rows = matrix.columns;
+    const std::int64_t side = matrix.shorter_side();
+    const bool wide = rows == side;
+    const std::int64_t width = is_bf16 ? 2 : 4;
+    const auto multiply = [&](ProductJob job) {
+      job.is_bf16 = is_bf16;
+      device.multiply(job, Stream::update);
+    };
+    auto* gram = gram_.data<float>();
+    auto* polynomial = polynomial_.data<float>();
+    for (int step = 1; step <= iteration.steps; ++step) {
+      multiply({gram, side, side, size / side, {x, rows, !wide}, {x, rows, wide}, 1, 0, true});
+      device.copy(polynomial, gram, width * side * side, Stream::update);
+      const Operand square{gram, side};
+      multiply({polynomial, side, side, side, square, square, iteration.c, iteration.b, true});
+      const float scale = step == iteration.steps ? iteration.scale : 1;
+      const Operand factor{polynomial, side};
+      const Operand old{x, rows};
+      device.copy(next, x, width * size, Stream::update);
+      multiply({next, rows, matrix.rows, side, wide ? factor : old, wide ? old : factor, scale,
+                scale * iteration.a});
+      std::swap(x, next);
+    }
+    return x;
+  }
+
   /// For cuBLAS, which then allocates nothing and gives the same bits in every run.
   static constexpr std::int64_t workspace_bytes = std::int64_t{4} << 20U;
 

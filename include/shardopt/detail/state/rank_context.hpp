@@ -31,7 +31,7 @@ class RankContext : public EngineConfig {
 
   /// Not collective. Work on the device must end before what it uses is freed. False if it has not
   /// by the timeout.
-  [[nodiscard]] bool close() noexcept {
+  [[nodiscard]] bool close() const noexcept {
     if (!collectives_) return true;
     const auto noting_failure = [&](const auto& work) {
       try {
@@ -75,6 +75,7 @@ class RankContext : public EngineConfig {
     together<DeviceError>(*group_, set_up, [&] {
       device_ = options.device.opener() != nullptr ? options.device.opener()(options.device)
                                                    : std::make_unique<CpuContext>(threads());
+      device_->allocator = options.allocator;
       for (const RuleInfo& rule : groups.rules()) device_->load_kernels(rule);
       if (world_size > 1) device_->limit_reductions(options.communication_sms);
     });

@@ -56,7 +56,7 @@ class ReplicatedGrads final : public Grads {
       pool_.close(segment);
     }
     phases_[segment] = Phase::summing;
-    if (last) reduce(segment, reducer);
+    if (last) reduce(segment, reducer, true);
   }
 
   void flush(GradReducer& reducer) override {
@@ -72,7 +72,7 @@ class ReplicatedGrads final : public Grads {
         context_.device().fill(whole_[segment], std::byte{0},
                                bytes(context_, context_.layout.segments[segment]), Stream::trainer);
       }
-      if (phases_[segment] != Phase::sent) reduce(segment, reducer);
+      if (phases_[segment] != Phase::sent) reduce(segment, reducer, false);
     }
     // A step that is refused and tried again must count each contribution once.
     std::ranges::fill(phases_, sums.is_stored() ? Phase::empty : Phase::summing);
@@ -111,8 +111,8 @@ class ReplicatedGrads final : public Grads {
   }
 
   /// Keeps no Work: the step waits for all ranks' transfers before the next contribution.
-  void reduce(std::size_t segment, GradReducer& reducer) {
-    if (shard(segment) > 0) reducer.start(segment, whole_[segment], type(segment));
+  void reduce(std::size_t segment, GradReducer& reducer, bool last) {
+    if (shard(segment) > 0) reducer.start(segment, whole_[segment], type(segment), last);
     phases_[segment] = Phase::sent;
   }
 

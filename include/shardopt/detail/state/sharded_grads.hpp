@@ -37,10 +37,10 @@ class ShardedGrads final : public Grads {
     return pool_.open(segment).data();
   }
 
-  void close(std::size_t segment, bool /*last*/, GradReducer& reducer) override {
+  void close(std::size_t segment, bool last, GradReducer& reducer) override {
     if (!pool_.serves(segment)) return;
     BufferPool::Buffer& buffer = *pool_.find(segment);
-    buffer.work = reducer.start(segment, buffer.data(), context_.type(segment));
+    buffer.work = reducer.start(segment, buffer.data(), context_.type(segment), last);
     pool_.close(segment);
   }
 

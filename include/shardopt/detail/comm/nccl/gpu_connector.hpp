@@ -1,10 +1,15 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <cstdlib>
+#include <cstring>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <span>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -55,6 +60,7 @@ class GpuConnector final : public Connector {
           "cuda::Group: ranks that share a GPU cannot use NCCL, and peer reads are off or "
           "impossible");
     }
+    if (!threads && host_topology().transport != TransportKind::nccl) require_own_gpus();
   }
 
   /// Collective if NCCL was started, unless an exception is passing or the group has failed.
@@ -93,7 +99,8 @@ class GpuConnector final : public Connector {
     }
     return NcclCollectives::connect(call, group, *nccl_, device, spec);
 #else
-    fail<DeviceError>("these GPUs need NCCL, and shardopt was built without it");
+    fail<DeviceError>(
+        "these GPUs need NCCL, and shardopt was built without it. Build it with SHARDOPT_NCCL=ON");
 #endif
   }
 
@@ -116,6 +123,31 @@ class GpuConnector final : public Connector {
 
  private:
   [[nodiscard]] Topology host_topology() const { return host_.connector()->topology({}); }
+
+  /// Collective. NCCL would refuse them too, but with no remedy. It allows one GPU for ranks that
+  /// it takes for different hosts, or if it is told to.
+  void require_own_gpus() {
+    const auto variable = [](const char* name) {
+      const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+      return std::string_view(value != nullptr ? value : "");
+    };
+    ProcessGroup& group = *host_.process_group();
+    std::array<std::uint64_t, 4> own{};  // The GPU, the host, and the rank.
+    group.failing_together(
+        [&] { std::memcpy(own.data(), properties_of(device_.index()).uuid.bytes, 16); });
+    own[2] = std::hash<std::string_view>()(variable("NCCL_HOSTID"));
+    own[3] = static_cast<std::uint64_t>(group.world_rank());
+    auto all = group.all_values(Call("cuda::Group"), own);
+    std::ranges::sort(all);
+    const auto first = std::ranges::adjacent_find(all, [](const auto& one, const auto& next) {
+      return std::equal(one.begin(), one.end() - 1, next.begin()) && one != next;
+    });
+    if (first == all.end() || variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1") return;
+    fail(
+        "ranks {} and {} are on the same GPU, and NCCL needs one for each. Start no more ranks on "
+        "a machine than it has GPUs, and put each on the GPU of its local rank",
+        first->back(), (first + 1)->back());
+  }
 
   std::vector<int> from_all_ranks(int value) {
     return host_.process_group()->all_values(Call("cuda::Group"), value);

@@ -18,7 +18,7 @@ class CpuContext final : public DeviceContext {
  public:
   explicit CpuContext(int threads) : pool_(threads) {}
 
-  Allocation allocate(Space /*space*/, std::int64_t bytes) override {
+  Allocation allocate_own(Space /*space*/, std::int64_t bytes) override {
     Allocation owner = allocate_untouched(bytes);
     // Touching every page now makes a lack of memory show at set-up, not in mid-run.
     fill(owner.get(), std::byte{0}, bytes, Stream::trainer);

@@ -37,8 +37,17 @@ class CudaContext final : public DeviceContext {
     for (const Stream stream : own_streams)
       streams_[static_cast<std::size_t>(stream)] = make_stream(stream != Stream::update);
     joined_ = gpu::make_event();
-    check(cudaEventRecord(native(joined_), trainer_),
-          formatted("using the trainer's stream, which must be one of cuda:{},", index_));
+    switched_ = gpu::make_event();
+    require_own_stream(trainer_);
+  }
+
+  void set_stream(void* stream) override {
+    if (stream == trainer_) return;
+    const OnDevice current(index_);
+    require_own_stream(static_cast<cudaStream_t>(stream));
+    record(switched_, Stream::trainer);
+    trainer_ = static_cast<cudaStream_t>(stream);
+    wait(Stream::trainer, switched_);
   }
 
   [[nodiscard]] int index() const { return index_; }
@@ -47,7 +56,7 @@ class CudaContext final : public DeviceContext {
     return stream == Stream::trainer ? trainer_ : streams_[static_cast<std::size_t>(stream)].get();
   }
 
-  Allocation allocate(Space space, std::int64_t bytes) override {
+  Allocation allocate_own(Space space, std::int64_t bytes) override {
     const OnDevice current(index_);
     Allocation memory =
         space == Space::pageable ? allocate_untouched(bytes) : gpu::allocate(space, bytes);
@@ -174,7 +183,9 @@ class CudaContext final : public DeviceContext {
   void start_products(std::byte* workspace, std::int64_t bytes) override {
     const OnDevice current(index_);
     cublas_.emplace(of(Stream::update), workspace, bytes);
+    has_bf16_ = properties_of(index_).major >= 8;
   }
+  [[nodiscard]] bool has_bf16_products() const override { return has_bf16_; }
 
   void multiply(const ProductJob& job, Stream /*stream*/) override {
     const OnDevice current(index_);
@@ -214,14 +225,21 @@ class CudaContext final : public DeviceContext {
   void end_range() noexcept override { nvtxRangePop(); }
 
  private:
+  void require_own_stream(cudaStream_t stream) const {
+    check(cudaEventRecord(native(switched_), stream),
+          formatted("using the trainer's stream, which must be one of cuda:{},", index_));
+  }
+
   static constexpr std::array own_streams = {Stream::transfer, Stream::network, Stream::fetch,
                                              Stream::update, Stream::offload};
 
   int index_;
   int max_blocks_ = 0;
+  bool has_bf16_ = false;
   cudaStream_t trainer_;
   std::array<OwnedStream, stream_count> streams_;
   Event joined_;
+  Event switched_;
   std::optional<Cublas> cublas_;
 };
 

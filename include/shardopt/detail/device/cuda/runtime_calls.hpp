@@ -76,6 +76,12 @@ class OnDevice {
   int previous_ = 0;
 };
 
+inline cudaDeviceProp properties_of(int index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
+  return properties;
+}
+
 // The rest works on the current GPU.
 
 inline std::int64_t free_memory() {
