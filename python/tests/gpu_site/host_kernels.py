@@ -59,7 +59,7 @@ def _on_host(tensor):
     )
     size = span * tensor.element_size()
     address = _simulator.gpusim_host_address(
-        ctypes.c_void_p(tensor.const_data_ptr()), ctypes.c_size_t(size)
+        ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(size)
     )
     storage = torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
     view = torch.empty(0, dtype=tensor.dtype, device="cpu")
