@@ -120,12 +120,15 @@ struct Config {
   Setting<int> shard_size{};
   /// Whether the file has an `optimizer` section, which then wins over the program's optimizer.
   bool has_optimizer = false;
+  /// As in Options. It has no value unless the file gives one.
+  Setting<std::int64_t> keep_gathered{};
 
   /// Calls `visit(name, setting)` for each setting, under its member's name.
   template <class Visitor>
   void for_each_setting(const Visitor& visit) const {
     visit("stage", stage);
     visit("shard_size", shard_size);
+    visit("keep_gathered", keep_gathered);
     visit("precision", precision);
     visit("lean", lean);
     visit("offload", offload);

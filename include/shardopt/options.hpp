@@ -102,6 +102,10 @@ struct Options {
   /// one, as `reduce_gradients` needs.
   bool keeps_gradient_sums = false;
 
+  /// At stage 3, units of up to this many parameters in all stay gathered until their weights
+  /// change. It stops short of the memory of stage 2.
+  std::int64_t keep_gathered = 0;
+
   /// Supplies the device's memory, but for what CPU processes share. The default is the system's.
   Allocator allocator{};
 };

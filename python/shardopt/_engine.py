@@ -54,6 +54,7 @@ class Engine:
         #: Whether no rank has work under way. Only what all ranks do may change it.
         self._is_idle = False
         self._written: set[int] = set()
+        self._gpu = device.index if device.type == "cuda" else None
         self._stream: int | None = None
         #: By unit, the backward leases of this step, and of the last.
         self._contributions: Counter[int] = Counter()
@@ -72,7 +73,7 @@ class Engine:
 
     @property
     def stream(self) -> int:
-        return 0 if self.device.type == "cpu" else int(current_stream(self.device.index))
+        return 0 if self._gpu is None else int(current_stream(self._gpu))
 
     def follow_stream(self) -> None:
         """Before a use of a lease. PyTorch's current stream then waits for the last one."""

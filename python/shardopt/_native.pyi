@@ -85,6 +85,7 @@ class Options:
     shard_size: int
     threads: int
     max_open_leases: int
+    keep_gathered: int
     prefetch_depth: int
     def scheduled_rate(self, step: int, lr: float, is_muon: bool, /) -> float: ...
 

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import nn
 
+from shardopt import _direct
 from shardopt import _torch_private as private
 from shardopt._native import UsageError
 from shardopt._tensor import ShardedTensor, without_cpu_index
-from shardopt._tied import sum_in_place
 from shardopt._torch_private import plain_tensors, tree_map_only, without_subclass_hooks
 
 if TYPE_CHECKING:
@@ -200,22 +200,18 @@ def _is_in_lease(param: "Param", name: str) -> bool:
 
 
 def _use_lease(function: Any, name: str, args: Any, kwargs: Any, ours: list[Tracked]) -> Any:
-    for each in ours:
-        if each.is_cuda:
-            vars(each)[KEY].engine.follow_stream()
-    result = function(*args, **kwargs)
+    params: list[Param] = [vars(each)[KEY] for each in ours]
+    for param in params:
+        param.engine.follow_stream()
+    result = _direct.call(function, args, kwargs, params)
     for output in _tensors_in([result]):
         base = next((each for each in ours if private.is_alias_of(output, each)), None)
         if base is None:
-            for passes in {vars(each)[KEY].passes for each in ours}:
+            for passes in {each.passes for each in params}:
                 passes.watch(output)
         elif type(output) is torch.Tensor:
             output.__class__ = Tracked
             vars(output)[KEY] = vars(base)[KEY]
-    if name == "linear":
-        for each in ours:
-            if len(vars(each)[KEY].names) > 1:
-                sum_in_place(each, result)
     return result
 
 

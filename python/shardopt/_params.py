@@ -239,15 +239,20 @@ class Param:
     def contribute(self, lease: _native.Lease) -> None:
         """A parameter that never has a gradient here is not updated."""
         gradient, self.tensor.grad = self.tensor.grad, None
-        if gradient is None:
-            return
+        if gradient is not None:
+            target, is_new = self.leased_gradient(lease)
+            gradient = gradient.detach().to_dense()
+            target.copy_(gradient) if is_new else target.add_(gradient)
+
+    def leased_gradient(self, lease: _native.Lease) -> tuple[torch.Tensor, bool]:
+        """With True, the caller must write all of it. Otherwise it adds to what is there."""
         self.engine.follow_stream()
         address = lease.address(self.index, True)
         if (target := self._views.get(address)) is None:
             target = self._views[address] = from_dlpack(lease.tensor(self.index, True))
-        gradient = gradient.detach().to_dense()
-        target.add_(gradient) if self._is_contributed else target.copy_(gradient)
+        is_new = not self._is_contributed
         self._is_contributed = self.is_in_sums = True
+        return target, is_new
 
     def end_contribution(self) -> None:
         self._is_contributed = False

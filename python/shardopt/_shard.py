@@ -43,6 +43,7 @@ def shard(
     group: dist.ProcessGroup | None = None,
     timeout: float = 1800,
     threads: int | None = None,
+    keep_gathered: int | None = None,
 ) -> Optimizer:
     """Shards a model in place, and returns its optimizer.
 
@@ -76,6 +77,8 @@ def shard(
         timeout: The seconds that a rank waits for another.
         threads: For this rank's updates on the CPU. The default is PyTorch's number, or with a GPU
             an equal share of the machine's cores.
+        keep_gathered: At stage 3, units of up to this many parameters in all stay gathered from
+            forward to backward, and through `generate`.
     """
     host = _launch.host_ranks(group, timeout)
     given = {
@@ -95,6 +98,8 @@ def shard(
     }
     with _launch.together(host, "shard"):
         settings = _settings.decide(given, config, fallbacks_of(optimizer), host.size)
+        if keep_gathered is not None:
+            settings.options.keep_gathered = keep_gathered
         groups = None if params is None else [dict(each) for each in _groups.as_groups(params)]
         numbers = {"params": params, "rule": rule, "lr": lr, "betas": betas, "eps": eps}
         numbers |= {"weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}

@@ -135,11 +135,6 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def leaf_of(node: Any) -> torch.Tensor | None:
-    """The tensor whose gradient an autograd node accumulates, if it does."""
-    return getattr(node, "variable", None)
-
-
 def wrapper(
     kind: type[torch.Tensor], like: torch.Tensor, dtype: torch.dtype, device: torch.device
 ) -> Any:
@@ -184,6 +179,10 @@ def post_accumulate_hooks(tensor: torch.Tensor) -> int:
     return len(tensor._post_accumulate_grad_hooks or ())
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def wait_for_collective(result: Any) -> None:
     """`result` is that of an operator of c10d's."""
     for each in tree_leaves(result):
@@ -192,6 +191,15 @@ def wait_for_collective(result: Any) -> None:
 
 
 # torch.func and torch.compile.
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func`, forward-mode AD or a tracer is at work."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
 
 
 def with_unwrapped(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

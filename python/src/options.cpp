@@ -116,6 +116,7 @@ void bind_options(nb::module_& module) {
       .def_rw("shard_size", &so::Options::shard_size)
       .def_rw("threads", &so::Options::threads)
       .def_rw("max_open_leases", &so::Options::max_open_leases)
+      .def_rw("keep_gathered", &so::Options::keep_gathered)
       .def_rw("prefetch_depth", &so::Options::prefetch_depth)
       .def("scheduled_rate",
            [](const so::Options& self, std::int64_t step, double lr, bool is_muon) {

@@ -9,6 +9,7 @@ import shardopt
 import torch
 import torch.distributed as dist
 from ranks import DEVICE, run
+from shardopt import _direct
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
@@ -178,6 +179,8 @@ def compare(rank, code, folder, precision, tolerance, settings, arguments):
     wanted = ordinary(code(Plain(rank, folder, precision), *arguments))
     assert wanted is not None
     for options in settings:
+        # Both ways of a gradient meet every habit.
+        _direct.LEAST_ELEMENTS = 0 if options["stage"] % 2 else 1 << 18
         got = ordinary(code(Sharded(rank, folder, precision, options), *arguments))
         torch.testing.assert_close(
             got,

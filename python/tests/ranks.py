@@ -1,9 +1,11 @@
 """Runs a function on several processes, which fork from one that has imported the libraries."""
 
+import contextlib
 import ctypes
 import multiprocessing
 import os
 import pickle
+import secrets
 import signal
 import socket
 import tempfile
@@ -22,9 +24,11 @@ DEEPSPEED = str(Path(__file__).parents[2] / "build/deepspeed")
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It lies below those that the kernel hands out, so no connection takes it meanwhile."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", 10000 + secrets.randbelow(20000)))
+            return probe.getsockname()[1]
 
 
 def anonymous_bytes():

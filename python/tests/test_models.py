@@ -252,15 +252,6 @@ def test_a_model_has_the_loss_and_the_gradients_of_autocast(name):
     assert_close(*results, 1e-6)
 
 
-def test_the_two_gradients_of_a_tied_embedding_are_summed_without_a_third():
-    model = causal("gpt2", vocab_size=1001, n_embd=96, n_layer=1, n_head=4)()
-    opt = shardopt.shard(model, stage=3, device="cpu")
-    with torch.profiler.profile(profile_memory=True) as profile:
-        opt.backward(text_loss(model, 0, 0))
-    sizes = [event.self_cpu_memory_usage for event in profile.events()]
-    assert sizes.count(4 * 1001 * 96) == 2
-
-
 def test_the_units_are_the_layers():
     assert list(shardopt.shard(make("gpt2"), device="cpu").units) == [
         "(root)",

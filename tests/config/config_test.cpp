@@ -208,6 +208,21 @@ TEST_CASE("a YAML's JSON is found beside it or from the working folder, and the 
     check_error<so::FileError>([&] { with_json(other); }, {"no DeepSpeed config"});
 }
 
+TEST_CASE("DeepSpeed's two limits say how many parameters stay gathered") {
+  const auto kept = [](int stage, const char* keys) {
+    return so::options_of(
+               read(fmt::format(R"({{"zero_optimization": {{"stage": {}{}}}}})", stage, keys)))
+        .keep_gathered;
+  };
+  CHECK(kept(3, "") == 0);
+  CHECK(kept(3, R"(, "stage3_max_live_parameters": 1e6)") == 1'000'000);
+  CHECK(kept(3, R"(, "max_live_parameters": 1e9, "stage3_max_reuse_distance": 1e9)") ==
+        500'000'000);
+  CHECK(kept(3, R"(, "stage3_max_reuse_distance": 0)") == 0);
+  CHECK(kept(3, R"(, "stage3_max_reuse_distance": "auto")") == 0);
+  CHECK(kept(2, R"(, "stage3_max_live_parameters": 1e6)") == 0);
+}
+
 TEST_CASE("keys with no effect are noted, and a misspelt or misplaced one gets a suggestion") {
   const so::Config config =
       read(R"({"gradient_cliping": 2, "stage": 3, "colour": 1, "aio": {"a": 1, "b": 2},

@@ -36,15 +36,13 @@ TEST_CASE("an allocator that has no room, or is misaligned, fails the set-up") {
     check_error<so::MemoryError>([&] { make_optimizer({}, group, m.model, options); },
                                  {"rank 1 cannot allocate", "the trainer's allocator"});
   });
-  run_ranks(1, [&](so::Group& group) {
-    so::Options options;
-    options.allocator = [](std::int64_t bytes) {
-      const so::detail::Allocation memory = so::detail::allocate_untouched(bytes + 8);
-      return std::shared_ptr<std::byte>(memory, memory.get() + 8);
-    };
-    check_error<so::Error>([&] { make_optimizer({}, group, m.model, options); },
-                           {"no multiple of 256"});
-  });
+  const so::Options options{.allocator = [](std::int64_t bytes) {
+    const so::detail::Allocation memory = so::detail::allocate_untouched(bytes + 8);
+    return std::shared_ptr<std::byte>(memory, memory.get() + 8);
+  }};
+  check_error<so::Error>(
+      [&] { train({1, {}, options}, m.model, [](TestOptimizer&, so::Group&) {}); },
+      {"no multiple of 256"});
 }
 
 }  // namespace

@@ -1,3 +1,4 @@
+#include <shardopt/detail/comm/process_group.hpp>
 #include <shardopt/detail/layout/layout.hpp>
 
 #include "support/checks.hpp"
@@ -89,11 +90,46 @@ TEST_CASE("for the Stable Diffusion 1.5 UNet on 6 ranks, bytes fall with each st
   CHECK(plan({3, bf16}, model, {}, 6).notes.empty());
 }
 
+TEST_CASE("on real shapes, stage 3 plans less than stage 2 from two ranks up, whatever it keeps") {
+  for (const char* name :
+       {"gpt2-small", "llama2-7b", "sd15-text-encoder", "sd15-unet", "sd15-vae"}) {
+    const so::Model model = read_shapes(name);
+    for (const so::Topology topology :
+         {so::Topology{}, {so::DeviceKind::cuda, so::TransportKind::nccl}}) {
+      for (const int ranks : {2, 3, 8, 64}) {
+        INFO(std::string(name), " on ", ranks);
+        const auto bytes = [&](int stage, std::int64_t kept) {
+          return plan({stage, bf16}, model, {.keep_gathered = kept}, ranks, topology)
+              .device_bytes();
+        };
+        CHECK(bytes(3, 0) < bytes(2, 0));
+        CHECK(bytes(3, model.elements()) < bytes(2, 0));
+      }
+    }
+  }
+}
+
+TEST_CASE("at stage 3, CPU ranks of one machine read one copy of the weights") {
+  const so::Model model = model_of({4096, 4096});
+  CHECK(plan({3}, model, {}, 4).device.buffers == plan({2}, model, {}, 4).device.buffers);
+  train({4, {3}}, model, [&](TestOptimizer& opt, so::Group& group) {
+    opt.set_all(1);
+    so::detail::Engine& engine = opt.engine();
+    const so::detail::OpenLease lease = engine.open(model.units().back(), {});
+    const std::array own = {engine.weight(lease, model.params().back())};
+    std::array first = own;
+    group.process_group()->broadcast(so::detail::Call("test"),
+                                     std::as_writable_bytes(std::span(first)), 0);
+    CHECK(own == first);
+    engine.close(lease, false);
+  });
+}
+
 TEST_CASE("one huge unit costs its size once, and the plan names it") {
   constexpr std::int64_t huge = 1 << 24;
   constexpr std::int64_t small = 1 << 16;
   const so::MemoryPlan planned =
-      plan({3, bf16}, model_of({small, small, huge, small, small}), {}, 4);
+      plan({3, bf16}, model_of({small, small, huge, small, small}), {}, 4, {so::DeviceKind::cuda});
   const std::int64_t pools = (huge + (3 * small)) * 2 * 2;
   CHECK(planned.device.buffers >= pools);
   CHECK(planned.device.buffers < pools + (pools / 100));

@@ -55,13 +55,39 @@ TEST_CASE("each unit of depth past the first is one more buffer in the plan") {
   for (const char* name : {"a", "b", "c", "d", "e", "f"})
     model.add_param(model.add_unit(name), name, {1024});
   const auto buffers = [&](int stage, int depth) {
-    return plan({stage}, model, {.prefetch_depth = depth}, 2).device.buffers;
+    return plan({stage}, model, {.prefetch_depth = depth}, 2, {so::DeviceKind::cuda})
+        .device.buffers;
   };
   CHECK(buffers(3, 0) == buffers(3, 1));
   CHECK(buffers(3, 3) == buffers(3, 1) + (2 * unit_bytes));
   CHECK(buffers(3, 99) == buffers(3, 1) + (3 * unit_bytes));
   CHECK(buffers(2, 3) == buffers(2, 1));
   check_error([&] { buffers(3, -1); }, {"prefetch_depth is -1"});
+}
+
+TEST_CASE("keep_gathered spares further units their second gather, up to the memory of stage 2") {
+  so::Model model;
+  for (int unit = 0; unit < 40; ++unit)
+    model.add_param(model.add_unit(std::to_string(unit)), std::to_string(unit), {1024});
+  const auto gathers = [&](std::int64_t kept) {
+    std::int64_t count = 0;
+    train({2, {.stage = 3}, {.keep_gathered = kept}, deferred_machine(WorkOrder::lazy)}, model,
+          [&](TestOptimizer& opt, so::Group& group) {
+            opt.set_all(1);
+            for (const so::ParamId param : model.params()) (void)opt.weight(param);
+            for (auto param = model.params().rbegin(); param != model.params().rend(); ++param)
+              opt.contribute(*param, 1);
+            opt.step();
+            if (group.rank() == 0)
+              count = counts_of(opt.device()).bytes_between_devices / unit_bytes;
+            group.barrier();
+            CHECK(opt.weight(model.params().front()) == opt.master_weight(model.params().front()));
+          });
+    return count;
+  };
+  CHECK(gathers(0) == 80 - 3);
+  CHECK(gathers((5 * 1024) + 1000) == 80 - 3 - 5);
+  CHECK(gathers(1 << 30) > 80 - 20);  // Sharding saves the room of 20.
 }
 
 TEST_CASE("the last three units of forward stay gathered for backward") {

@@ -34,6 +34,8 @@ TEST_CASE("a forked child has none of the state, gets an error, and can end the 
   std::optional group = so::single_rank_group();
   auto opt = make_optimizer({}, *group, model, {.threads = 2});
   opt->set_all(1);
+  for (int lease = 0; lease < 2; ++lease) opt->contribute(model.params().front(), 1);
+  opt->step();  // All its pages are now in use.
   save(*opt, run, {.background = true});
   const std::int64_t parent = process_bytes("RssAnon:");
   CHECK(status_of_child([&] {

@@ -54,8 +54,8 @@ TEST_CASE("each rank gets only its share of a weight from the host, and the rest
     if (group.rank() == 0) take_counts();
     group.barrier();
     for (const so::ParamId param : params) opt.set_weight(param, noise(param.index(), 4096, 1));
-    // Rank 0 also reads all, to check it.
-    if (group.rank() == 0) CHECK(take_counts().host_copy_bytes <= 2 * 2 * 4 * 4096);
+    // Each element is checked on rank 0, lent by it, and stored by one rank.
+    if (group.rank() == 0) CHECK(take_counts().host_copy_bytes == 3 * 2 * 4 * 4096);
     group.barrier();
     for (const so::ParamId param : params)
       CHECK(opt.weight(param) == noise(param.index(), 4096, 1));

@@ -31,8 +31,9 @@ def save_hook(models, weights, output):
 
 
 def load_hook(models, given):
-    states, average_state, by_hand_state = torch.load(Path(given, "own.pt"), accelerator.device)
+    states, average_state, by_hand_state = torch.load(Path(given, "own.pt"), "cpu")
     average.load_state_dict(average_state)
+    average.to(accelerator.device)
     by_hand.load_state_dict(by_hand_state)
     while models:
         accelerator.unwrap_model(models.pop()).load_state_dict(states.pop())

@@ -94,6 +94,8 @@ struct CollectivesSpec {
   /// As in Options.
   int shard_size = 0;
   Staging replica_staging{};
+  /// The size of the common arena, which only ranks that are all peers can have.
+  std::int64_t common_bytes = 0;
 
   [[nodiscard]] const Staging& staging_of(Scope scope) const {
     return scope == Scope::replicas ? replica_staging : staging;
@@ -112,6 +114,11 @@ class Collectives {
   /// The shared arena, zero-filled.
   [[nodiscard]] const Allocation& arena() const { return arena_; }
   [[nodiscard]] std::byte* memory() const { return arena_.get(); }
+  /// The same memory on all ranks, zero-filled.
+  [[nodiscard]] const Allocation& common_arena() const { return common_arena_; }
+  /// A hint: whether this rank will soon read that part of another's memory.
+  virtual void advise(const std::byte* /*start*/, std::int64_t /*bytes*/,
+                      bool /*is_needed*/) const {}
 
   // These do not wait for other ranks. The buffers are ready once `producer` gets to this point.
   virtual Work start(const ReduceScatter& transfer, Stream producer) = 0;
@@ -140,6 +147,7 @@ class Collectives {
 
  protected:
   Allocation arena_;
+  Allocation common_arena_;
 };
 
 class Connector;

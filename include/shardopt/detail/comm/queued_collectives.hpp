@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -43,6 +42,8 @@ struct Peer {
   /// it has its result. Empty between processes, which have no streams.
   std::span<const Event> ready{};
   std::span<const Event> done{};
+  /// The first peer has it.
+  Allocation common_arena{};
 };
 
 /// How an optimizer's messages reach the ranks that are no peers.
@@ -78,6 +79,7 @@ class QueuedCollectives final : public Collectives {
         memories_(static_cast<std::size_t>(group.size())),
         sources_(memories_.size()),
         queue_(spec.max_transfers) {
+    common_arena_ = peers_.front().common_arena;
     for (const Peer& peer : peers_)
       memories_[static_cast<std::size_t>(peer.rank)] = peer.memory.get();
     channel_.machines.resize(memories_.size());
@@ -94,8 +96,10 @@ class QueuedCollectives final : public Collectives {
     if (std::ranges::any_of(queue_, is_unfinished)) leak(arena_);  // The network may still use it.
   }
 
-  /// If set, it hears of each part of a peer's arena that this rank has read.
-  std::function<void(const std::byte* start, std::int64_t bytes)> after_reading;
+  void (*adviser)(const std::byte* start, std::int64_t bytes, bool is_needed) = nullptr;
+  void advise(const std::byte* start, std::int64_t bytes, bool is_needed) const override {
+    if (adviser != nullptr) adviser(start, bytes, is_needed);
+  }
 
   Work start(const ReduceScatter& transfer, Stream producer) override {
     next_in_queue().transfer = transfer;
@@ -173,6 +177,7 @@ class QueuedCollectives final : public Collectives {
     if (!closed()) return;
     peers_.clear();
     arena_.reset();
+    common_arena_.reset();
   }
 
   /// From here on transfers compute nothing. They only run to their end, so that all messages
@@ -314,7 +319,7 @@ class QueuedCollectives final : public Collectives {
       const std::byte* source =
           on(team.rank_of(holder), in_place || holder != member ? part : transfer.shard);
       device_->copy(part, source, bytes, Stream::transfer);
-      if (after_reading && turn > 0) after_reading(source, bytes);
+      if (turn > 0) advise(source, bytes, false);
     }
     return true;
   }
@@ -350,6 +355,11 @@ class QueuedCollectives final : public Collectives {
       sources_[static_cast<std::size_t>(member)] = on(team.rank_of(member), own_slice);
     transfer.sink->receive(transfer.segment, {0, transfer.shard_elements},
                            {sources_.data(), team.size, transfer.type});
+    // Smaller slices lie in buffers that the next units use again.
+    const std::int64_t bytes = transfer.shard_elements * size_of(transfer.type);
+    for (int member = 0; bytes >= (32 << 20) && member < team.size; ++member) {
+      if (member != team.member) advise(on(team.rank_of(member), own_slice), bytes, false);
+    }
     return true;
   }
 

@@ -118,6 +118,7 @@ SHARDOPT_FUNC Options options_of(const Config& config, Options options) {
   options.max_grad_norm = filled("max_grad_norm", config.max_grad_norm);
   options.accumulation_steps = filled("accumulation_steps", config.accumulation_steps);
   options.shard_size = shard_size_of(config).value_or(options.shard_size);
+  options.keep_gathered = config.keep_gathered.value.value_or(options.keep_gathered);
   // DeepSpeed takes a minimum of 0 as none.
   options.loss_scale = {filled("loss_scale", config.loss_scale),
                         filled("loss_scale_dynamic", config.loss_scale_dynamic),

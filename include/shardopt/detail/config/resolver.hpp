@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -37,6 +38,7 @@ class Resolver {
     rename_retired_keys(keys_, config_.notes);
     resolve_stage_and_offload();
     resolve_shard_size();
+    if (config_.stage.value.value_or(3) == 3) resolve_keep_gathered();
     resolve_precision();
     resolve_lean();
     const OptimizerSection optimizer(keys_, caller_, config_);
@@ -120,6 +122,22 @@ class Resolver {
       size = {};
     }
     config_.shard_size = caller_.apply(size, &ConfigValues::shard_size, true);
+  }
+
+  /// A parameter waits for its backward pass while those after it are used twice. Both of
+  /// DeepSpeed's limits are 10^9 by default.
+  void resolve_keep_gathered() {
+    const auto count = [](const Entry& entry) {
+      return static_cast<std::int64_t>(std::clamp(as_number(entry), 0.0, 1e15));
+    };
+    const auto live = keys_.get("zero_optimization.stage3_max_live_parameters", count);
+    const auto distance = keys_.get("zero_optimization.stage3_max_reuse_distance", count);
+    if (!live.value && !distance.value) return;
+    constexpr std::int64_t usual = 1'000'000'000;
+    const std::int64_t by_distance = distance.value.value_or(usual) / 2;
+    const bool live_decides = live.value && (!distance.value || *live.value < by_distance);
+    config_.keep_gathered = {std::min(live.value.value_or(usual), by_distance), Origin::file,
+                             (live_decides ? live : distance).source};
   }
 
   void resolve_precision() {

@@ -26,6 +26,8 @@ enum class Arena : std::uint8_t {
   shared,  ///< Device memory that other ranks read. The collectives own it.
   host,
   pageable,
+  /// One for all ranks, which each count their share of it. The collectives own it.
+  common,
 };
 
 /// A buffer's place in an arena. It has an address once the arena has been allocated.
@@ -88,8 +90,8 @@ class MemoryPlanner {
   static std::size_t index(Arena arena) { return static_cast<std::size_t>(arena); }
 
   MemoryPlan plan_;
-  std::array<std::int64_t, 4> sizes_{};
-  std::array<std::byte*, 4> starts_{};
+  std::array<std::int64_t, 5> sizes_{};
+  std::array<std::byte*, 5> starts_{};
 };
 
 }  // namespace shardopt::detail

@@ -55,6 +55,7 @@ void for_each_option(const Options& options, const Visitor& visit) {
   visit("shard_size", options.shard_size, at_least(0));
   visit("max_open_leases", options.max_open_leases, at_least(1));
   visit("prefetch_depth", options.prefetch_depth, at_least(0));
+  visit("keep_gathered", options.keep_gathered, at_least(0));
   visit("communication_sms", options.communication_sms, own_count);
   visit("poison_leases", options.poison_leases, any);
   visit("keeps_gradient_sums", options.keeps_gradient_sums, any);

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -56,6 +57,24 @@ class BufferPool {
     }
   }
 
+  /// Gives further segments a buffer each, from the first on, up to so many of their elements. The
+  /// pool then has less than `most_bytes`.
+  void dedicate(std::optional<Arena> arena, std::int64_t elements, std::int64_t most_bytes) {
+    for (std::size_t index = 0; index < segments_.size(); ++index) {
+      Segment& segment = segments_[index];
+      const std::int64_t size = segment.bytes / size_of(context_.type(index));
+      const std::int64_t bytes = arena ? segment.bytes + (6 * alignment) : 0;  // With its padding.
+      if (!serves(index) || is_dedicated(index) || size > elements || bytes_ + bytes >= most_bytes)
+        continue;
+      elements -= size;
+      bytes_ += bytes;
+      segment.dedicated = &kept_.emplace_back(make_buffer(arena, segment.bytes));
+    }
+  }
+  [[nodiscard]] bool is_dedicated(std::size_t segment) const {
+    return segments_[segment].dedicated != nullptr;
+  }
+
   /// Adds a note to the plan if the buffers take half or more of what sharding `what` saves.
   void note_if_costly(std::string_view what, std::int64_t saving) const {
     if (bytes_ == 0 || 2 * bytes_ < saving) return;
@@ -82,9 +101,9 @@ class BufferPool {
     const OfType& same = of_type(segment);
     if (!serves(segment) || same.leased < limit || is_leased(segment)) return;
     std::string open;
-    for (const Buffer& buffer : same.buffers) {
-      if (buffer.leases == 0 || !buffer.segment) continue;
-      open += formatted("{}'{}'", open.empty() ? "" : ", ", context_.segment_name(*buffer.segment));
+    for (std::size_t other = 0; other < segments_.size(); ++other) {
+      if (is_leased(other) && &of_type(other) == &same)
+        open += formatted("{}'{}'", open.empty() ? "" : ", ", context_.segment_name(other));
     }
     fail("cannot open a lease on '{}': max_open_leases is {}, and leases are open on {}",
          context_.segment_name(segment), limit, open);
@@ -186,11 +205,14 @@ class BufferPool {
     buffers.resize(first_shared + shared_count(first_shared));
     for (std::size_t i = 0; i < buffers.size(); ++i) {
       Segment& segment = segments_[by_size[std::min(i, first_shared)]];
-      buffers[i].closed = &context_.reserve_event();
-      if (arena)
-        buffers[i].region = context_.planner.reserve(*arena, &MemoryUse::buffers, segment.bytes);
+      buffers[i] = make_buffer(arena, segment.bytes);
       if (i < first_shared) segment.dedicated = &buffers[i];
     }
+  }
+
+  Buffer make_buffer(std::optional<Arena> arena, std::int64_t bytes) {
+    return {arena ? context_.planner.reserve(*arena, &MemoryUse::buffers, bytes) : Region{},
+            &context_.reserve_event()};
   }
 
   void forget(Buffer& buffer) {
@@ -212,6 +234,7 @@ class BufferPool {
   RankContext& context_;
   std::vector<Segment> segments_;
   std::array<OfType, all_dtypes.size()> by_type_;
+  std::deque<Buffer> kept_;
   std::size_t largest_ = 0;
   std::int64_t bytes_ = 0;
   std::uint64_t clock_ = 0;

@@ -88,6 +88,7 @@ class RankContext : public EngineConfig {
         pageable_memory_ = device_->allocate(Space::pageable, planner.bytes(Arena::pageable));
     });
     transfers.shared_bytes = planner.bytes(Arena::shared);
+    transfers.common_bytes = world_size * planner.bytes(Arena::common);
     // A segment has at most three gathers (trainable, frozen, EMA) and one reduction under way, and
     // as many among replicas.
     transfers.max_transfers = ((is_hybrid() ? 8 : 4) * layout.segments.size()) + 1;
@@ -102,6 +103,7 @@ class RankContext : public EngineConfig {
     planner.place(Arena::pageable, pageable_memory_.get());
     planner.place(Arena::host, host_memory_.get());
     planner.place(Arena::shared, collectives_->memory());
+    planner.place(Arena::common, collectives_->common_arena().get());
     for (Event& event : events_) event = device_->make_event();
   }
 
@@ -111,7 +113,8 @@ class RankContext : public EngineConfig {
   }
 
   [[nodiscard]] std::vector<Allocation> arenas() const {
-    return {device_memory_, host_memory_, pageable_memory_, collectives_->arena()};
+    return {device_memory_, host_memory_, pageable_memory_, collectives_->arena(),
+            collectives_->common_arena()};
   }
 
   /// Among its group's optimizers.

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "shardopt/detail/comm/staging.hpp"
 #include "shardopt/detail/layout/segment_array.hpp"
 #include "shardopt/detail/state/buffer_pool.hpp"
 #include "shardopt/detail/state/host_gather.hpp"
@@ -24,6 +25,9 @@ namespace shardopt::detail {
 /// work. A segment stays in its buffer until that is needed, so the last units of forward are there
 /// for backward.
 ///
+/// If all ranks have one memory, their shards lie side by side in it. A lease then gathers nothing,
+/// and only waits until all have updated the segment.
+///
 /// With hybrid sharding a rank also holds its replicas' shards, which it gathers after the update.
 /// A lease then needs only the shard group.
 class ShardedParams final : public Params {
@@ -32,22 +36,24 @@ class ShardedParams final : public Params {
   ShardedParams(RankContext& context, const StatePartition& /*state*/)
       : context_(context),
         on_host_(context.policies.offloads_weights && context.separate_memories()),
-        is_whole_(context.shards == 1 && !on_host_ && !context.options.poison_leases),
+        is_whole_(!on_host_ && !context.options.poison_leases && has_one_memory(context)),
         pool_(
-            context, is_whole_ ? std::nullopt : std::optional(Arena::shared),
-            [](const SegmentLayout& segment) { return segment.shard(); },
+            context, pool_arena(), [](const SegmentLayout& segment) { return segment.shard(); },
             std::max(0, context.options.prefetch_depth - 1)),
         order_(context.layout.units.size()),
         segments_(context.layout.segments.size()),
         shards_(context.layout, [&](const SegmentLayout& segment) {
-          return segment.bytes(context.replicas * segment.shard());
+          return segment.bytes((is_whole_ ? context.shards : context.replicas) * segment.shard());
         }) {
     const Layout& layout = context.layout;
     const Space space = context.policies.offloads_weights ? Space::host : Space::device;
-    const std::int64_t bytes = shards_.bytes();
-    shards_.region = context.planner.reserve(on_host_ ? Arena::host : Arena::shared, space,
-                                             &MemoryUse::weights, bytes);
-    pool_.note_if_costly("weights", bytes * (context.shard_size - (space == Space::host ? 0 : 1)));
+    const std::int64_t bytes = shards_.bytes() / (is_whole_ ? context.shards : 1);
+    const Arena arena = is_whole_ && context.shards > 1 ? Arena::common : Arena::shared;
+    shards_.region =
+        context.planner.reserve(on_host_ ? Arena::host : arena, space, &MemoryUse::weights, bytes);
+    const std::int64_t saving = bytes * (context.shard_size - (space == Space::host ? 0 : 1));
+    pool_.note_if_costly("weights", saving);
+    pool_.dedicate(pool_arena(), context.options.keep_gathered, saving);
     for (Segment& segment : segments_) segment.updated = &context.reserve_event();
     if (!on_host_ || !context.is_hybrid()) return;
     chunk_ = std::min(layout.largest_trainable_shard,
@@ -71,20 +77,31 @@ class ShardedParams final : public Params {
       prefetch(order_.after(unit));
     if (!is_whole_) return buffer.data();
     context_.device().wait(Stream::trainer, *segments_[segment].updated);
+    context_.collectives().await_result(std::exchange(segments_[segment].gather, {}),
+                                        Stream::trainer);
+    if (buffer.leases == 1) advise(segment, true);
     return shards_[segment];
   }
 
-  void reshard(std::size_t segment) override { pool_.close(segment); }
+  void reshard(std::size_t segment) override {
+    pool_.close(segment);
+    if (is_whole_ && !pool_.is_leased(segment)) advise(segment, false);
+  }
 
   [[nodiscard]] WeightTarget target(std::size_t segment) const override {
     const std::int64_t before =
         context_.own_shard(segment).begin - context_.replicated_shards(segment).begin;
-    return {shards_[segment] + context_.bytes(segment, before),
+    return {held(segment, false) + context_.bytes(segment, before),
             on_host_ ? Space::host : Space::device};
   }
 
   void publish(std::size_t segment) override {
     if (context_.is_hybrid()) gather_from_replicas(segment);
+    if (is_whole_ && context_.shards > 1) {  // It carries nothing, and ends once all have begun it.
+      std::byte* nothing = context_.collectives().memory();
+      segments_[segment].gather =
+          context_.collectives().start(AllGather{nothing, nothing, 0}, Stream::update);
+    }
     context_.device().record(*segments_[segment].updated, Stream::update);
     invalidate(segment);
   }
@@ -98,14 +115,12 @@ class ShardedParams final : public Params {
     const Layout& layout = context_.layout;
     const ParamLayout& at = layout.params[param];
     const int first = context_.shard - (context_.shard % context_.replicas);
-    const Range held{layout.shard_around(param, first).begin,
-                     layout.shard_around(param, first + context_.replicas).begin};
-    const Range elements = layout.piece(param, held);
+    const Range own{layout.shard_around(param, first).begin,
+                    layout.shard_around(param, first + context_.replicas).begin};
+    const Range elements = layout.piece(param, own);
     if (elements.empty()) return {nullptr, elements, layout.segment_of(param).type};
-    std::byte* start =
-        shards_[at.segment] +
-        held_bytes(at.segment, at.frozen ? layout.segment_of(param).trainable_shard : 0);
-    return {start + context_.bytes(at.segment, at.range.begin + elements.begin - held.begin),
+    return {held(at.segment, at.frozen) +
+                context_.bytes(at.segment, at.range.begin + elements.begin - own.begin),
             elements, layout.segment_of(param).type};
   }
 
@@ -115,11 +130,43 @@ class ShardedParams final : public Params {
   }
 
  private:
-  /// What a fetch waits for: this rank's update, and those of its replicas.
+  /// What a fetch waits for: this rank's update, and those of its replicas or peers.
   struct Segment {
     const Event* updated = nullptr;
     Work gather;
   };
+
+  static bool has_one_memory(const EngineConfig& config) {
+    return config.shards == 1 || (!config.separate_memories() && !config.is_hybrid() &&
+                                  all_in_reach(config.topology, config.shards));
+  }
+
+  [[nodiscard]] std::optional<Arena> pool_arena() const {
+    return is_whole_ ? std::nullopt : std::optional(Arena::shared);
+  }
+
+  /// The start of what this rank holds of the trainable range, or of the frozen one.
+  [[nodiscard]] std::byte* held(std::size_t segment, bool frozen) const {
+    const SegmentLayout& layout = context_.layout.segments[segment];
+    const std::int64_t before = frozen ? layout.trainable_shard : 0;
+    if (!is_whole_) return shards_[segment] + held_bytes(segment, before);
+    const std::int64_t shard = frozen ? layout.frozen_shard : layout.trainable_shard;
+    return shards_[segment] + layout.bytes((context_.shards * before) + (context_.shard * shard));
+  }
+
+  /// Of the other ranks' shards, unless the segment stays gathered.
+  void advise(std::size_t segment, bool is_needed) const {
+    if (pool_.is_dedicated(segment)) return;
+    const SegmentLayout& layout = context_.layout.segments[segment];
+    const Collectives& peers = context_.collectives();
+    for (const bool frozen : {false, true}) {
+      const std::int64_t bytes =
+          layout.bytes(frozen ? layout.frozen_shard : layout.trainable_shard);
+      const std::byte* own = held(segment, frozen);
+      peers.advise(own - (context_.shard * bytes), context_.shard * bytes, is_needed);
+      peers.advise(own + bytes, (context_.shards - 1 - context_.shard) * bytes, is_needed);
+    }
+  }
 
   /// What this rank holds, where one shard has so many elements.
   [[nodiscard]] std::int64_t held_bytes(std::size_t segment, std::int64_t elements) const {
@@ -181,7 +228,7 @@ class ShardedParams final : public Params {
 
   const RankContext& context_;
   bool on_host_;
-  /// A lone shard is the whole segment, which a lease shows where it is.
+  /// Whether `shards_` has whole segments, which a lease shows where they are.
   bool is_whole_;
   BufferPool pool_;
   PrefetchOrder order_;

@@ -101,14 +101,14 @@ class ProcessTransport final : public AsyncTransport {
   std::shared_ptr<Collectives> connect(ProcessGroup& group, const Call& call, DeviceContext& device,
                                        const CollectivesSpec& spec) override {
     end_transfers(&QueuedCollectives::closed);
-    std::vector<Peer> peers = share_memory(group, call, machine_, device, spec.shared_bytes);
+    std::vector<Peer> peers = share_memory(group, call, machine_, device, spec);
     group.failing_together([&] {
       Channel channel{network_.get(), take_tags(group, call, Channel::tags), addresses_,
                       group.all_values(call, peers.front().rank)};
       optimizers_.push_back(std::make_shared<QueuedCollectives>(group, device, std::move(peers),
                                                                 spec, std::move(channel)));
     });
-    if (sharing_.trims_resident_size) optimizers_.back()->after_reading = trim_resident_size;
+    if (sharing_.trims_resident_size) optimizers_.back()->adviser = map_pages;
     return optimizers_.back();
   }
 

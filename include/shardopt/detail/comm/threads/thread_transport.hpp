@@ -101,14 +101,22 @@ class ThreadTransport final : public AsyncTransport {
   std::shared_ptr<Collectives> connect(ProcessGroup& group, const Call& call, DeviceContext& device,
                                        const CollectivesSpec& spec) override {
     std::shared_ptr<Shown> mine;
-    allocate_together(group, call, [&] { mine = std::make_shared<Shown>(device, spec); });
+    allocate_together(group, call, [&] {
+      mine = std::make_shared<Shown>(device, spec);
+      if (group.rank() == 0 && spec.common_bytes > 0)
+        mine->common = device.allocate(Space::device, spec.common_bytes);
+    });
     const std::vector<std::shared_ptr<Shown>> all = share(group, call, mine);
     std::vector<Peer> peers;
     group.failing_together([&] {
       for (int from = 0; const auto& peer : all) {
         device.reach(peer->device);
-        peers.push_back(
-            {from++, {peer, peer->memory.get()}, &peer->counters, peer->ready, peer->done});
+        peers.push_back({from++,
+                         {peer, peer->memory.get()},
+                         &peer->counters,
+                         peer->ready,
+                         peer->done,
+                         peer->common});
       }
     });
     return std::make_shared<QueuedCollectives>(group, device, std::move(peers), spec);
@@ -160,6 +168,7 @@ class ThreadTransport final : public AsyncTransport {
 
     Device device;
     Allocation memory;
+    Allocation common;
     TransferCounters counters;
     std::vector<Event> ready;
     std::vector<Event> done;

@@ -19,10 +19,7 @@ class CpuContext final : public DeviceContext {
   explicit CpuContext(int threads) : pool_(threads) {}
 
   Allocation allocate_own(Space /*space*/, std::int64_t bytes) override {
-    Allocation owner = allocate_untouched(bytes);
-    // Touching every page now makes a lack of memory show at set-up, not in mid-run.
-    fill(owner.get(), std::byte{0}, bytes, Stream::trainer);
-    return owner;
+    return allocate_zeroed(bytes);
   }
 
   Event make_event() override { return {}; }

@@ -57,9 +57,9 @@ class CudaContext final : public DeviceContext {
   }
 
   Allocation allocate_own(Space space, std::int64_t bytes) override {
+    if (space == Space::pageable) return allocate_zeroed(bytes);
     const OnDevice current(index_);
-    Allocation memory =
-        space == Space::pageable ? allocate_untouched(bytes) : gpu::allocate(space, bytes);
+    Allocation memory = gpu::allocate(space, bytes);
     if (!memory) return memory;
     if (space != Space::device) {
       std::memset(memory.get(), 0, static_cast<std::size_t>(bytes));
