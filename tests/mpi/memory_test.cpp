@@ -37,6 +37,7 @@ TEST_CASE("the windows of optimizers that have ended are given back") {
     so::mpi::Group group(world());
     for (int turn = 0; turn < 3; ++turn) {
       const auto opt = make_optimizer({}, group, frozen_model(bytes));
+      opt->set_all(1);
       CHECK(windows() == 1);
     }
   }

@@ -37,7 +37,7 @@ inline Allocation allocate_untouched(std::int64_t bytes) {
 }
 
 /// The same, but zero-filled. Its pages come only as they are used, so a trainer can free its whole
-/// model while it fills the shards. The first step uses them all.
+/// model while it fills the shards.
 inline Allocation allocate_zeroed(std::int64_t bytes) {
   Allocation memory = allocate_untouched(bytes);
   std::int64_t cleared = bytes / huge_page * huge_page;
