@@ -102,7 +102,8 @@ void rule_step(benchmark::State& state, const so::AnyRule& rule, double moved, b
     work(true);
     const double per_element = rule.name() == "Muon" ? 2.0 * static_cast<double>(width) : 1;
     require_answer("a weight", opt.master_weight(model.params().back()).back(),
-                   -moved / per_element, 1e-2);
+                   -moved / per_element,
+                   rule.name() == "Muon" ? 5e-2 : 1e-2);  // It iterates in bf16.
     measure_beside_copy(
         state, gpu, [&] { work(false); },
         model.elements() * (14 + (8 * std::ssize(rule.info().moments))));

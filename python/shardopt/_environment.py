@@ -23,7 +23,8 @@ _SIOCGIFADDR = 0x8915
 
 def order_nccl() -> bool:
     """False if it is too late. NCCL reads the variable only once."""
-    if NCCL_ORDER not in os.environ and "torch.distributed" in sys.modules:
+    dist = sys.modules.get("torch.distributed")
+    if NCCL_ORDER not in os.environ and dist and dist.is_available() and dist.is_initialized():
         from shardopt._torch_private import has_used_nccl
 
         if has_used_nccl():

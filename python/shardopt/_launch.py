@@ -22,8 +22,12 @@ _gpus: dict[tuple[_native.Ranks, int], _native.Ranks] = {}
 
 def start_torch_distributed() -> None:
     """Unless the script has done so, or was started alone."""
+    if dist.is_initialized():
+        with contextlib.suppress(_native.UsageError):  # The script has found rank 0 its own way.
+            _environment.follow_launcher()
+        return
     _environment.follow_launcher()
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
 
 

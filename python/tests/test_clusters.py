@@ -1,16 +1,18 @@
 """Each launcher finds rank 0 and an interface, with no variable from the user."""
 
+import os
 import re
 import sys
 from pathlib import Path
 
 import pytest
+import shardopt
 import torch
 from commands import finish, output_of, start
 from machines import slurm, two_machines
-from ranks import free_port
+from ranks import free_port, run
 from test_training import plain_toy
-from toy import assert_close
+from toy import Toy, assert_close
 
 JOB = sys.executable, Path(__file__).with_name("job.py")
 MPIRUN = "mpirun", "--allow-run-as-root", "--oversubscribe"
@@ -25,6 +27,18 @@ def require_results(folder, ranks):
 def test_mpirun_serves_as_a_launcher(tmp_path):
     output_of(*MPIRUN, "-np", 2, *JOB, tmp_path, MASTER_PORT=str(free_port()))
     require_results(tmp_path, 2)
+
+
+def with_own_meeting(rank, folder):
+    for name in "WORLD_SIZE", "MASTER_ADDR":
+        del os.environ[name]
+    os.environ.update(PMI_RANK=str(rank), PMI_SIZE="2", MPI_LOCALNRANKS="1")
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    return shardopt.shard(Toy()).world_size
+
+
+def test_a_script_that_has_found_rank_0_needs_no_address(tmp_path):
+    assert run(2, with_own_meeting, tmp_path) == [2, 2]
 
 
 def test_mpirun_on_two_machines_says_what_is_missing_and_then_runs(tmp_path):

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <malloc.h>
+
 // A job whose own code allocates nothing, for tests of what the library does with the heap.
 
 #include <algorithm>
@@ -51,6 +53,7 @@ void check_long_run(so::Group& group, const TwoUnits& m, const auto& now_and_the
     group.barrier();
     live.at(round) = live_allocations;
     group.barrier();
+    malloc_trim(0);
     resident.at(round) = process_bytes("RssAnon:");
     group.barrier();
   }

@@ -74,6 +74,9 @@ class DeviceContext {
     return memory;
   }
 
+  /// What that does if the trainer supplies no memory.
+  virtual Allocation allocate_own(Space space, std::int64_t bytes) = 0;
+
   virtual Event make_event() = 0;
   virtual void record(const Event& event, Stream stream) = 0;
   /// Holds `stream` until the event's latest record, if any. The event may be another rank's.
@@ -136,9 +139,6 @@ class DeviceContext {
   /// Nested ranges for a profiler.
   virtual void begin_range(const char* /*name*/) noexcept {}
   virtual void end_range() noexcept {}
-
- private:
-  virtual Allocation allocate_own(Space space, std::int64_t bytes) = 0;
 };
 
 class ProfilerRange {

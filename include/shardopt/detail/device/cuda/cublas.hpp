@@ -28,9 +28,10 @@ class Cublas {
         if (library_ == nullptr) library_ = dlopen(name.c_str(), RTLD_NOW | loaded);
       }
     }
-    if (library_ == nullptr)
+    if (library_ == nullptr) {
       fail<DeviceError>("Muon on a GPU needs cuBLAS, but neither {} nor {} loads", file(),
                         other_file());
+    }
     Handle handle = nullptr;
     check(find<Handle*>("cublasCreate_v2")(&handle));
     handle_.reset(handle, find<Handle>("cublasDestroy_v2"));
