@@ -75,8 +75,8 @@ TEST_CASE("keep_gathered spares further units their second gather, up to the mem
           [&](TestOptimizer& opt, so::Group& group) {
             opt.set_all(1);
             for (const so::ParamId param : model.params()) (void)opt.weight(param);
-            for (auto param = model.params().rbegin(); param != model.params().rend(); ++param)
-              opt.contribute(*param, 1);
+            for (std::size_t left = model.params().size(); left > 0; --left)
+              opt.contribute(model.params()[left - 1], 1);
             opt.step();
             if (group.rank() == 0)
               count = counts_of(opt.device()).bytes_between_devices / unit_bytes;
