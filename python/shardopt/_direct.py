@@ -21,14 +21,19 @@ LEAST_ELEMENTS = 1 << 18
 
 
 def call(function: Callable[..., Any], args: Any, kwargs: Any, params: list["Param"]) -> Any:
-    """As `function(*args, **kwargs)`, which uses those parameters. It has the same bits."""
+    """As `function(*args, **kwargs)`, which uses those parameters. Its result has the same bits."""
     way = _WAYS.get(function)
-    for param in params if way and torch.is_grad_enabled() else ():
-        is_large = len(param.shape) == 2 and param.shape.numel() >= LEAST_ELEMENTS
-        if way and is_large and param.tensor.requires_grad and not private.is_transformed():
-            result = way(param, *args, **kwargs)
-            return function(*args, **kwargs) if result is None else result
-    return function(*args, **kwargs)
+    result = None
+    if way is not None and torch.is_grad_enabled():
+        weight = next(filter(_is_large_and_trained, params), None)
+        if weight is not None and not private.is_transformed():
+            result = way(weight, *args, **kwargs)
+    return function(*args, **kwargs) if result is None else result
+
+
+def _is_large_and_trained(param: "Param") -> bool:
+    is_large = len(param.shape) == 2 and param.shape.numel() >= LEAST_ELEMENTS
+    return is_large and param.tensor.requires_grad
 
 
 def _leased(param: "Param") -> tuple[torch.Tensor, bool] | None:
