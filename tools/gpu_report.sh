@@ -63,6 +63,7 @@ check() {
     124) row "$1" FAILED "stopped after $left s" ;;
     *) row "$1" FAILED "status $code, see log.txt" ;;
   esac
+  tail -n 40 "$work/output" | cut -c 1-200 | sed 's/^/    /' >&2
   return 1
 }
 

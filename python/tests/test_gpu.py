@@ -319,6 +319,7 @@ def cost_of_step(_, options):
         take_counts()
         copies.clear()
         opt.backward(model(batch).sum())
+        time.sleep(0.2)  # So that NCCL's watchdog always wakes, and not only on a slow machine.
         passes = take_counts()
         opt.step()
         step = take_counts()

@@ -15,7 +15,7 @@ struct Counts {
   std::int64_t host_copy_bytes = 0;
   std::int64_t fill_bytes = 0;
   std::int64_t launches = 0;
-  /// Waits, and queries that found their event reached.
+  /// Waits, and queries that found their event reached, on a thread that records events.
   std::int64_t host_syncs = 0;
   /// Of any one launch.
   std::int64_t most_blocks = 0;

@@ -16,6 +16,8 @@ enum class Capture : std::uint8_t { none, running, invalidated };
 
 Capture capture = Capture::none;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+/// False for a watchdog, whose queries hold up no work and come whenever its timer does.
+thread_local bool has_recorded = false;
 
 }  // namespace
 
@@ -124,6 +126,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
                                     [time = event->time] { *time = Clock::now(); });
   }
   event->mark = stream_of(stream).end();
+  has_recorded = true;
   return cudaSuccess;
 }
 
@@ -156,7 +159,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
     return failure(cudaErrorStreamCaptureUnsupported);
   }
   if (!machine().scheduler.run_towards(event->mark)) return cudaErrorNotReady;
-  ++machine().counts.host_syncs;
+  if (has_recorded) ++machine().counts.host_syncs;
   return cudaSuccess;
 }
 
