@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "shardopt/numbers.hpp"
+#include "shardopt/options.hpp"
 #include "shardopt/policy_choice.hpp"
 
 namespace shardopt {
@@ -120,8 +121,11 @@ struct Config {
   Setting<int> shard_size{};
   /// Whether the file has an `optimizer` section, which then wins over the program's optimizer.
   bool has_optimizer = false;
-  /// As in Options. It has no value unless the file gives one.
+  // As in Options. They have no value unless the file gives one that has an effect.
   Setting<std::int64_t> keep_gathered{};
+  Setting<std::string> offload_path{};
+  Setting<double> offload_ratio{};
+  Setting<Gather> gather{};
 
   /// Calls `visit(name, setting)` for each setting, under its member's name.
   template <class Visitor>
@@ -132,6 +136,9 @@ struct Config {
     visit("precision", precision);
     visit("lean", lean);
     visit("offload", offload);
+    visit("offload_path", offload_path);
+    visit("offload_ratio", offload_ratio);
+    visit("gather", gather);
     visit("max_grad_norm", max_grad_norm);
     visit("ranks", ranks);
     visit("accumulation_steps", accumulation_steps);

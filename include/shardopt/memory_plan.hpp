@@ -36,9 +36,12 @@ struct MemoryPlan {
   MemoryUse host{};
   /// Says where buffers eat a stage's saving, and names the unit to split.
   std::vector<std::string> notes{};
+  /// The file of DiskOffload.
+  MemoryUse disk{};
 
   [[nodiscard]] std::int64_t device_bytes() const { return device.total(); }
   [[nodiscard]] std::int64_t host_bytes() const { return host.total(); }
+  [[nodiscard]] std::int64_t disk_bytes() const { return disk.total(); }
   bool operator==(const MemoryPlan&) const = default;
 };
 
@@ -66,16 +69,18 @@ inline std::string format_bytes(std::int64_t bytes) {
 
 /// A table for the terminal, followed by the notes.
 inline std::string to_string(const MemoryPlan& plan) {
-  std::string text = detail::formatted("{:<10}{:>13}{:>13}\n", "per rank", "device", "host");
-  const auto row = [&](std::string_view item, std::int64_t device, std::int64_t host) {
-    text +=
-        detail::formatted("{:<10}{:>13}{:>13}\n", item, format_bytes(device), format_bytes(host));
+  std::string text;
+  const auto row = [&](std::string_view item, const auto& cell) {
+    text += detail::formatted("{:<10}{:>13}{:>13}", item, cell("device", plan.device),
+                              cell("host", plan.host));
+    text += plan.disk_bytes() > 0 ? detail::formatted("{:>13}\n", cell("disk", plan.disk)) : "\n";
   };
+  row("per rank", [](const char* place, const MemoryUse&) { return place; });
   for (const auto& [name, item] : detail::memory_items) {
-    if (item != &MemoryUse::ema || plan.device.ema + plan.host.ema > 0)
-      row(name, plan.device.*item, plan.host.*item);
+    if (item != &MemoryUse::ema || plan.device.ema + plan.host.ema + plan.disk.ema > 0)
+      row(name, [of = item](const char*, const MemoryUse& use) { return format_bytes(use.*of); });
   }
-  row("total", plan.device_bytes(), plan.host_bytes());
+  row("total", [](const char*, const MemoryUse& use) { return format_bytes(use.total()); });
   for (const std::string& note : plan.notes) text += detail::formatted("note: {}\n", note);
   return text;
 }

@@ -42,6 +42,19 @@ class Id {
 using UnitId = Id<struct UnitTag>;
 using ParamId = Id<struct ParamTag>;
 
+/// What one part of a model has of a tensor that tensor parallelism has cut.
+struct Slice {
+  std::size_t dimension = 0;
+  /// In that dimension: the first index that the part has, and the size of the whole tensor.
+  std::int64_t first = 0;
+  std::int64_t whole = 0;
+
+  [[nodiscard]] bool fits(const Shape& own) const {
+    return dimension < own.size() && first >= 0 && first <= whole &&
+           own[dimension] <= whole - first;
+  }
+};
+
 struct ParamOptions {
   /// Replaces the weight decay of its group, or of `Options::adam`.
   std::optional<double> weight_decay{};
@@ -68,6 +81,9 @@ struct ParamOptions {
   /// For a frozen parameter of 16 bits: also keeps its fp32 values, sharded and in host memory.
   /// `master_weight`, checkpoints and exports then give it unrounded.
   bool keeps_master = false;
+  /// With `Options::model_parallel`. A checkpoint then resumes on any number of parts, and a part
+  /// can load its slice from a file of whole weights.
+  std::optional<Slice> slice{};
 };
 
 /// The names and shapes of the parameters, grouped in units. Holds no weights.
@@ -94,6 +110,10 @@ class Model {
     detail::require_at_least("lr_scale of " + std::string(name), options.lr_scale, 0);
     if (options.type && is_integer(*options.type) && !options.frozen)
       detail::fail("add_param: '{}' is {}, and so must be frozen", name, to_string(*options.type));
+    if (options.slice && (options.replicated || !options.slice->fits(shape))) {
+      detail::fail("add_param: '{}' has a slice that does not fit its shape, or is also replicated",
+                   name);
+    }
     if (options.row_blocks != 1 || !options.row_splits.empty())
       (void)detail::row_blocks_of(name, shape, options.row_blocks, options.row_splits);
     if (shape.elements() > Shape::max_elements - elements_) {

@@ -28,12 +28,12 @@ class Optimizer : public DynamicOptimizer<Precision, Rule> {
   static_assert(PrecisionPolicy<Precision>,
                 "shardopt: the second policy must be a precision: Fp32, Fp16, Bf16 or Bf16Lean");
   static_assert(OffloadPolicy<Offload>,
-                "shardopt: the third policy must be NoOffload, CpuOffload or CpuOffloadAll");
+                "shardopt: the third policy must be an offload, such as NoOffload or CpuOffload");
   static_assert(RulePolicy<Rule>,
                 "shardopt: the fourth policy must be an update rule, such as Adam: see RulePolicy");
   static_assert(Stage::shards_weights || !Offload::offloads_weights,
-                "shardopt: CpuOffloadAll offloads weight shards, which only Stage3 has. Use "
-                "Stage3, or CpuOffload");
+                "shardopt: CpuOffloadAll and DiskOffloadAll offload weight shards, which only "
+                "Stage3 has. Use Stage3, or CpuOffload or DiskOffload");
 
  public:
   /// Local. The bytes that each of `world_size` ranks would allocate. Needs no device or group.
@@ -48,7 +48,7 @@ class Optimizer : public DynamicOptimizer<Precision, Rule> {
   /// Collective. Copies `model` and `options`, and allocates all that training needs. It keeps the
   /// group's connections alive. Throws UsageError if an option is out of range or the ranks differ.
   /// Throws MemoryError on all ranks if that exceeds a limit or fails on one, and they may then try
-  /// something smaller.
+  /// something smaller. The same goes for a FileError, if a disk has too little room for the state.
   Optimizer(Group& group, const Model& model, const Options& options = {}, Rule rule = {})
       : DynamicOptimizer<Precision, Rule>(
             detail::make_engine<Stage, Precision, Offload>(group, model, options, rule)) {}

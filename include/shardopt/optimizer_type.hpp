@@ -14,7 +14,7 @@ namespace shardopt {
 struct AnyPrecision {};
 
 /// Local. Calls `visitor` with the `std::type_identity` of the chosen Optimizer, and returns its
-/// result. The visitor is compiled for 36 types, or for 9 if `Precision` names one.
+/// result. The visitor is compiled for 56 types, or for 14 if `Precision` names one.
 /// Throws UsageError for a choice that does not exist, or that has another precision.
 template <class Precision = AnyPrecision, class Rule = Adam, class Visitor>
 decltype(auto) with_optimizer_type(const PolicyChoice& choice, Visitor&& visitor) {

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "shardopt/device.hpp"
 #include "shardopt/optional_group.hpp"
@@ -51,8 +52,20 @@ enum class Reduction : std::uint8_t {
   native,
 };
 
-/// All ranks pass the same options, but for `device`, `allocator`, `threads`, `communication_sms`
-/// and the memory limits.
+/// How stage 3 sends the weights that are 16 bits wide.
+enum class Gather : std::uint8_t {
+  exact,
+  /// In 8.5 bits each. Leases show a weight within 0.4% of the largest of the 64 around it, before
+  /// it is rounded to its type. The masters stay exact.
+  int8,
+};
+
+constexpr std::string_view to_string(Gather gather) {
+  return gather == Gather::exact ? "exact" : "int8";
+}
+
+/// All ranks pass the same options, but for `device`, `allocator`, `threads`, `communication_sms`,
+/// `offload_path` and the memory limits.
 struct Options {
   AdamOptions adam{};
   /// Clips the L2 norm over all parameters and ranks. 0 turns clipping off.
@@ -108,6 +121,12 @@ struct Options {
 
   /// Supplies the device's memory, but for what CPU processes share. The default is the system's.
   Allocator allocator{};
+  /// With DiskOffload: the folder in which each rank keeps its file, best on a local SSD.
+  std::string offload_path{};
+  /// The share of the state that is offloaded. Whole units, from the first on, stay on the device
+  /// as far as they fit in the rest.
+  double offload_ratio = 1;
+  Gather gather = Gather::exact;
 };
 
 }  // namespace shardopt

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <string_view>
 
@@ -8,11 +9,23 @@
 
 namespace shardopt {
 
-enum class OffloadKind : std::uint8_t { none, cpu, cpu_all };
+enum class OffloadKind : std::uint8_t { none, cpu, cpu_all, disk, disk_all };
+
+inline constexpr std::array all_offloads = {OffloadKind::none, OffloadKind::cpu,
+                                            OffloadKind::cpu_all, OffloadKind::disk,
+                                            OffloadKind::disk_all};
 
 constexpr std::string_view to_string(OffloadKind offload) {
-  if (offload == OffloadKind::none) return "none";
-  return offload == OffloadKind::cpu ? "cpu" : "cpu-all";
+  return std::array{"none", "cpu", "cpu-all", "disk",
+                    "disk-all"}[static_cast<std::size_t>(offload)];
+}
+
+constexpr bool offloads_weights(OffloadKind offload) {
+  return offload == OffloadKind::cpu_all || offload == OffloadKind::disk_all;
+}
+
+constexpr bool uses_disk(OffloadKind offload) {
+  return offload == OffloadKind::disk || offload == OffloadKind::disk_all;
 }
 
 /// An optimizer's first three policies, as run-time values.

@@ -18,8 +18,8 @@ inline constexpr std::string_view gradient = "gradient";
 
 /// The consecutive elements of one tensor that a rank holds. Owns nothing.
 struct Shard {
-  /// Null if there are none, or if they are no plain array, as 8-bit moments and Bf16Lean's masters
-  /// are not. `read_shard` and `write_shard` serve for all.
+  /// Null if there are none, or if they are no plain array in memory, as 8-bit moments, Bf16Lean's
+  /// masters and state on a disk are not. `read_shard` and `write_shard` serve for all.
   void* data = nullptr;
   DType type = DType::fp32;
   Device device{};

@@ -1,4 +1,4 @@
-// Kernels that only move elements: adding or converting an array, and copying one.
+// Kernels that only move elements: adding, converting, quantizing or copying an array.
 
 #include <algorithm>
 #include <cstddef>
@@ -13,7 +13,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "lanes-inl.hpp"
+#include "strip-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardopt::detail::simd::HWY_NAMESPACE {
@@ -53,8 +53,39 @@ void copy_on_target(std::byte* target, const std::byte* source, std::int64_t byt
   scalar::copy(target + i, source + i, bytes - i);
 }
 
+template <class T>
+void encode_run(const T* weights, Code* codes, float& scale) {
+  Strip peaks(0.0F);
+  for (int i = 0; i < QuantizedBlock::run; i += Strip::size)
+    peaks = max(peaks, finite_magnitude(load_strip(weights + i)));
+  scale = largest_of(peaks) / QuantizedBlock::levels;
+  for (int i = 0; i < QuantizedBlock::run; i += Strip::size)
+    store_strip(quantized(load_strip(weights + i), Strip(scale)), codes + i);
+}
+
+template <class T>
+void quantize_blocks(const QuantizeJob& job, Range blocks) {
+  for (std::int64_t index = blocks.begin; index < blocks.end; ++index) {
+    T* weights = static_cast<T*>(job.weights) + (index * block_elements);
+    Code* codes = &job.blocks[index].codes[0];
+    for (float& scale : job.blocks[index].scales) {
+      if (!job.decodes) encode_run(weights, codes, scale);
+      for (int i = 0; job.decodes && i < QuantizedBlock::run; i += Strip::size)
+        store_strip(dequantized(load_strip(codes + i), Strip(scale)), weights + i);
+      weights += QuantizedBlock::run;
+      codes += QuantizedBlock::run;
+    }
+  }
+}
+
+void quantize_on_target(const QuantizeJob& job, Range blocks) {
+  job.type == DType::fp16 ? quantize_blocks<float16>(job, blocks)
+                          : quantize_blocks<bfloat16>(job, blocks);
+}
+
 #else
 
+void quantize_on_target(const QuantizeJob& job, Range blocks) { scalar::quantize(job, blocks); }
 void add_on_target(const AddJob& job, Range elements) { scalar::add(job, elements); }
 void copy_on_target(std::byte* target, const std::byte* source, std::int64_t bytes) {
   scalar::copy(target, source, bytes);
@@ -71,6 +102,11 @@ namespace shardopt::detail::simd {
 
 HWY_EXPORT(add_on_target);
 HWY_EXPORT(copy_on_target);
+HWY_EXPORT(quantize_on_target);
+
+void quantize(const QuantizeJob& job, Range blocks) {
+  HWY_DYNAMIC_DISPATCH(quantize_on_target)(job, blocks);
+}
 
 void add(const AddJob& job, Range elements) { HWY_DYNAMIC_DISPATCH(add_on_target)(job, elements); }
 

@@ -1,4 +1,4 @@
-shardopt_add_component(cuda STATIC add.cu normalize.cu reduce.cu update.cu)
+shardopt_add_component(cuda STATIC add.cu normalize.cu quantize.cu reduce.cu update.cu)
 shardopt_compile_once(cuda SHARDOPT_COMPILED_CUDA=$<BOOL:${shardopt_with_nccl}> cuda_device.cpp cuda_group.cpp)
 target_include_directories(shardopt_cuda PRIVATE ${shardopt_rules_folder})
 target_link_libraries(shardopt_cuda PUBLIC shardopt::shardopt CUDA::cudart ${CMAKE_DL_LIBS})

@@ -242,10 +242,42 @@ TEST_CASE("keys with no effect are noted, and a misspelt or misplaced one gets a
   CHECK(config.offload.value == Offload::none);
 }
 
+TEST_CASE("NVMe offload, a share of it and quantized weights become options") {
+  const so::ConfigValues rest{.lr = 1, .weight_decay = 0};
+  const so::Config config =
+      read(R"({"zero_optimization": {"stage": 3, "zero_quantized_weights": true,
+    "offload_optimizer": {"device": "nvme", "nvme_path": "/scratch", "ratio": 0.25}}})",
+           rest);
+  CHECK(config.offload.value == Offload::disk);
+  const so::Options options = options_of(config, {});
+  CHECK(options.offload_path == "/scratch");
+  CHECK(options.offload_ratio == 0.25);
+  CHECK(options.gather == so::Gather::int8);
+
+  const std::string yaml =
+      "distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 3\n"
+      "  offload_optimizer_device: nvme\n  offload_optimizer_nvme_path: none\n"
+      "  offload_param_device: nvme\n  offload_param_nvme_path: /scratch\n";
+  CHECK(read(yaml).offload.value == Offload::disk_all);
+  CHECK(read(yaml).offload_path.value == "/scratch");
+  CHECK(has_note(read(yaml), "the weight shards in host memory"));
+  CHECK_FALSE(read(yaml, {.offload = Offload::cpu}).offload_path.value);
+  CHECK(has_note(read(R"({"zero_optimization": {"stage": 2, "zero_quantized_weights": true}})"),
+                 "has no effect below stage 3"));
+}
+
 TEST_CASE(
     "what cannot be honoured or understood is an error with the file, the key and the remedy") {
-  check_refused(R"({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}})",
-                {"config:1 zero_optimization.offload_optimizer.device is 'nvme'", "Use cpu"});
+  check_refused(
+      R"({"zero_optimization": {"offload_optimizer": {"device": "tape"}}})",
+      {"config:1 zero_optimization.offload_optimizer.device is 'tape'", "cpu, nvme or none"});
+  check_refused(R"({"zero_optimization": {"zero_quantized_gradients": true}})",
+                {"zero_quantized_gradients", "unquantized"});
+  check_refused(R"({"zero_optimization": {"offload_optimizer": {"device": "cpu", "ratio": 2}}})",
+                {"ratio", "0 to 1"});
+  check_refused(R"({"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"},
+    "offload_optimizer": {"device": "cpu", "ratio": 0.5}}})",
+                {"ratio", "offload_param"});
   check_refused(R"({"optimizer": {"type": "Lamb"}})",
                 {"optimizer.type is 'Lamb'", "Adam and AdamW"});
   check_refused(R"({"optimizer": {"params": {"lr": 1}}})", {"needs a type"});

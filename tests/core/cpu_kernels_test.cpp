@@ -141,6 +141,25 @@ TEST_CASE_TEMPLATE("the SIMD update has the scalar one's bits", T, float, so::fl
   }
 }
 
+TEST_CASE("quantizing has the scalar kernel's bits on every target, for every 16-bit pattern") {
+  constexpr std::size_t count = 1 << 16;
+  for (const so::DType type : {so::DType::fp16, so::DType::bf16}) {
+    for (const std::size_t stride : {1U, 40503U}) {
+      const auto round_trip = [&](const auto& kernel) {
+        std::vector<std::uint16_t> bits(count);
+        for (std::size_t i = 0; i < count; ++i) bits[i] = static_cast<std::uint16_t>(i * stride);
+        std::vector<QuantizedBlock> blocks(count / block_elements);
+        for (const bool decodes : {false, true})
+          kernel({bits.data(), type, blocks.data(), std::ssize(blocks), decodes},
+                 {0, std::ssize(blocks)});
+        return bits;
+      };
+      const std::vector<std::uint16_t> expected = round_trip(scalar::quantize);
+      on_each_target([&] { CHECK((round_trip(simd::quantize) == expected)); });
+    }
+  }
+}
+
 TEST_CASE("so has the update of a master in two halves, with ties, infinities and NaNs") {
   constexpr std::int64_t size = 1 << 16;
   const Array<so::bfloat16> first(1, size, 0);

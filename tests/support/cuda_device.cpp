@@ -3,6 +3,7 @@
 #include <shardopt/detail/device/cuda/cublas.hpp>
 
 #include "support/checks.hpp"
+#include "support/gather_checks.hpp"
 #include "support/reference.hpp"
 #include "support/simulator.hpp"
 
@@ -128,6 +129,11 @@ void check_against_cpu(const Machine& machine, int most_ranks) {
   }
   check_conformance(standard_script(2, 3), most_ranks, all_8bit_policies(), machines);
   check_lean_and_hybrid(machines, most_ranks);
+  check_int8_gather({most_ranks, {3, so::DType::bf16}, {}, machine});
+  check_int8_gather({most_ranks, {3, so::DType::fp16, Offload::cpu_all}, {}, machine});
+  Script on_disk = standard_script(2, 3);
+  on_disk.options.offload_ratio = 0.6;
+  check_conformance(on_disk, most_ranks, {{2, so::DType::bf16, Offload::disk}}, machines);
   check_conformance(typed_script(1, 2), most_ranks,
                     {{1, so::DType::bf16}, {3, so::DType::bf16, Offload::cpu}}, machines);
   Script elementwise = grouped_script(1, 3);

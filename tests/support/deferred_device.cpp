@@ -139,6 +139,13 @@ class DeferredContext final : public DeviceContext {
     queues_.push(of(stream), [=, this] { cpu_.add(job, stream); });
   }
 
+  void quantize(const QuantizeJob& given, Stream stream) override {
+    QuantizeJob job = given;
+    job.weights = kernel_argument(job.weights);
+    job.blocks = kernel_argument(job.blocks);
+    queues_.push(of(stream), [=, this] { cpu_.quantize(job, stream); });
+  }
+
   void reduce(const ReduceJob& given, Stream stream) override {
     ReduceJob job = given;
     job.tiles.table = kernel_argument(job.tiles.table);

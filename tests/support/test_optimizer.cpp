@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstring>
+#include <filesystem>
 #include <shardopt/shardopt.hpp>
 
 namespace test {
@@ -32,6 +33,8 @@ std::unique_ptr<TestOptimizer> make_optimizer(const Policies& policies, so::Grou
                                               std::shared_ptr<TestDevice> device) {
   if (!device) device = cpu_machine().devices(1).front();
   options.device = device->device();
+  if (uses_disk(policies.offload) && options.offload_path.empty())
+    options.offload_path = std::filesystem::temp_directory_path();
   return with_type(policies, [&]<class O>(std::type_identity<O>) {
     return std::make_unique<TestOptimizer>(O(group, model, options).untyped_engine(),
                                            std::move(device));

@@ -80,6 +80,7 @@ class TimelineDevice final : public so::detail::DeviceContext {
   void update(const so::detail::RuleKernels&, const so::detail::UpdateJob&, Stream) override {
     unmodelled();
   }
+  void quantize(const so::detail::QuantizeJob&, Stream) override { unmodelled(); }
   void multiply(const so::detail::ProductJob&, Stream) override { unmodelled(); }
   void normalize(const so::detail::NormalizeJob&, Stream) override { unmodelled(); }
   void run_on_host(void (*)(void*), void*, Stream) override { unmodelled(); }

@@ -14,11 +14,11 @@ namespace command {
 namespace {
 
 /// An option whose values are those of an enum, by their names.
-template <class Enum, class Target>
-void add_choice(CLI::App& app, const char* flag, Target& target, std::initializer_list<Enum> values,
+template <class Target, class Values>
+void add_choice(CLI::App& app, const char* flag, Target& target, const Values& values,
                 const char* help) {
-  std::map<std::string, Enum> by_name;
-  for (const Enum value : values) by_name.emplace(to_string(value), value);
+  std::map<std::string, typename Values::value_type> by_name;
+  for (const auto value : values) by_name.emplace(to_string(value), value);
   app.add_option_function<std::string>(
          flag, [&target, by_name](const std::string& name) { target = by_name.at(name); }, help)
       ->transform(CLI::IsMember(by_name, CLI::ignore_case));
@@ -130,9 +130,8 @@ class Commands {
             },
             "The type of weights and gradients")
         ->transform(CLI::IsMember(precisions, CLI::ignore_case));
-    add_choice(command, "--offload", given.offload,
-               {so::OffloadKind::none, so::OffloadKind::cpu, so::OffloadKind::cpu_all},
-               "What to keep in host memory");
+    add_choice(command, "--offload", given.offload, so::all_offloads,
+               "What to keep in host memory, or on a disk");
     command
         .add_option("--accumulation", given.accumulation_steps, "Micro-batches per rank and step")
         ->transform(as_decimal)

@@ -52,12 +52,14 @@ so::ConfigValues decided(const PlanRequest& request, so::Options& options,
                    request.adam8bit);
     if (config.rule.value == "Muon") options.groups["muon"].match = so::detail::config::is_for_muon;
   }
+  options.offload_ratio = config.offload_ratio.value.value_or(1);
+  options.gather = config.gather.value.value_or(so::Gather::exact);
   if (!config.precision.value)
     notes.push_back(formatted("{} is auto, and was taken as bf16", config.precision.source));
   if (!config.accumulation_steps.value)
     notes.push_back(formatted("{} is auto, and was taken as 1", config.accumulation_steps.source));
   return {.ranks = config.ranks.value,
-          .stage = config.stage.value,
+          .stage = config.gather.value ? 3 : config.stage.value,
           .precision = config.precision.value,
           .offload = config.offload.value,
           .accumulation_steps = config.accumulation_steps.value,
@@ -71,9 +73,9 @@ std::vector<so::PolicyChoice> choices(const so::ConfigValues& values, bool lean)
   std::vector<so::PolicyChoice> all;
   if (values.stage && values.offload) return {{*values.stage, precision, *values.offload, lean}};
   const bool is_hybrid = values.shard_size.value_or(0) > 0 && values.shard_size != values.ranks;
-  for (const auto offload :
-       {so::OffloadKind::none, so::OffloadKind::cpu, so::OffloadKind::cpu_all}) {
-    for (int stage = offload == so::OffloadKind::cpu_all ? 3 : 0; stage <= 3; ++stage) {
+  for (const auto offload : so::all_offloads) {
+    if (uses_disk(offload) && !values.offload) continue;  // It leaves no more room on the device.
+    for (int stage = offloads_weights(offload) ? 3 : 0; stage <= 3; ++stage) {
       if (stage == 0 && is_hybrid && !values.stage) continue;
       if (values.stage.value_or(stage) == stage && values.offload.value_or(offload) == offload)
         all.push_back({stage, precision, offload, lean});
@@ -217,7 +219,11 @@ void plan(const PlanRequest& request, bool json) {
   }
   const StepShape step{report.ranks,
                        std::min(report.ranks, request.ranks_per_machine.value_or(report.ranks)),
-                       report.accumulation_steps, muon_elements, request.on_cpu};
+                       report.accumulation_steps,
+                       muon_elements,
+                       request.on_cpu,
+                       options.gather,
+                       options.offload_ratio};
   const Planner planner(model, step, values, request.fit);
   report.candidates = planner.candidates(options, values.lean == true);
   const std::string_view rule = options.groups[""].rule.name();

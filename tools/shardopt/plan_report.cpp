@@ -17,6 +17,7 @@ nlohmann::json as_json(const Candidate& candidate) {
                         {"offload", to_string(candidate.policies.offload)},
                         {"device_bytes", candidate.memory.device_bytes()},
                         {"host_bytes", candidate.memory.host_bytes()},
+                        {"disk_bytes", candidate.memory.disk_bytes()},
                         {"wire_bytes", candidate.traffic.wire()},
                         {"within_machine_bytes", candidate.traffic.within_machine},
                         {"between_machines_bytes", candidate.traffic.between_machines},
@@ -107,6 +108,8 @@ void print_items(const Candidate& candidate, bool has_machines) {
              "");
   fmt::print("\nIn a step, a rank sends {} to the others, and copies {} to and from the host.\n",
              format_bytes(candidate.traffic.wire()), format_bytes(candidate.traffic.host_link));
+  if (memory.disk_bytes() > 0)
+    fmt::print("It also reads and writes a file of {}.\n", format_bytes(memory.disk_bytes()));
   if (has_machines) {
     fmt::print("Of what it sends, {} stay within its machine, and {} go between machines.\n",
                format_bytes(candidate.traffic.within_machine),

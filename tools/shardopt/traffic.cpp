@@ -4,6 +4,7 @@
 #include <cmath>
 #include <shardopt/detail/layout/coordinates.hpp>
 #include <shardopt/detail/layout/layout.hpp>
+#include <shardopt/detail/ops/quantize.hpp>
 
 namespace command {
 namespace {
@@ -106,7 +107,7 @@ std::int64_t host_link_bytes(const Layout& layout, const Counts& counts,
   const std::int64_t sums =
       ((trips + (counts.sum_gathers * (layout.shards + 1))) * shard * counts.sum_width) +
       counts.muon_bytes;
-  if (policies.offload == so::OffloadKind::cpu)
+  if (!offloads_weights(policies.offload))
     return sums + ((policies.stage == 0 ? layout.shards : 1) * shard * counts.width);
   const std::int64_t leased = counts.lease_gathers * replicas * (shard + layout.frozen_shards);
   return sums + ((leased + (replicas > 1 ? (replicas + 1) * shard : 0)) * counts.width);
@@ -130,8 +131,10 @@ Traffic count_traffic(const so::Model& model, const StepShape& step,
     sender.reduce_scatter(Scope::replicas, shard, 4);
     if (policies.stage == 3) {
       sender.all_gather(Scope::replicas, shard * counts.width);
-      sender.all_gather(Scope::shard_group, counts.lease_gathers * replicas *
-                                                (shard + layout.frozen_shards) * counts.width);
+      const std::int64_t leased = counts.lease_gathers * replicas * (shard + layout.frozen_shards);
+      sender.all_gather(Scope::shard_group, step.gather == so::Gather::int8
+                                                ? quantized_bytes(leased)
+                                                : leased * counts.width);
     } else {
       sender.gather_shards(
           shard * (policies.stage == 0 ? counts.sum_gathers * counts.sum_width : counts.width));
@@ -142,8 +145,10 @@ Traffic count_traffic(const so::Model& model, const StepShape& step,
     between += sender.between;
   }
   const bool offloads = !step.on_cpu && policies.offload != so::OffloadKind::none;
+  const auto host_link =
+      static_cast<double>(offloads ? host_link_bytes(layout, counts, policies, replicas) : 0);
   return {std::llround(within / senders), std::llround(between / senders),
-          offloads ? host_link_bytes(layout, counts, policies, replicas) : 0};
+          std::llround(step.offload_ratio * host_link)};
 }
 
 }  // namespace command

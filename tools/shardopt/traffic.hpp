@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <shardopt/model.hpp>
+#include <shardopt/options.hpp>
 #include <shardopt/policy_choice.hpp>
 
 namespace command {
@@ -16,6 +17,8 @@ struct StepShape {
   int micro_batches = 1;
   std::int64_t muon_elements = 0;
   bool on_cpu = false;
+  so::Gather gather = so::Gather::exact;
+  double offload_ratio = 1;
 };
 
 /// The bytes that a rank sends in such a step, on average over the first machine. At stage 3 it

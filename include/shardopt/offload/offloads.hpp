@@ -5,12 +5,13 @@
 
 namespace shardopt {
 
-/// An offload policy says what lies in host memory. Trainers pick one of the three.
+/// An offload policy says what leaves the device, and for where. Trainers pick one of these five.
 template <class O>
 concept OffloadPolicy = requires {
   { O::name } -> std::convertible_to<std::string_view>;
   { O::offloads_state } -> std::convertible_to<bool>;
   { O::offloads_weights } -> std::convertible_to<bool>;
+  { O::uses_disk } -> std::convertible_to<bool>;
 };
 
 /// Everything stays on the device.
@@ -18,6 +19,7 @@ struct NoOffload {
   static constexpr std::string_view name = "NoOffload";
   static constexpr bool offloads_state = false;
   static constexpr bool offloads_weights = false;
+  static constexpr bool uses_disk = false;
 };
 
 /// Gradient shards, master weights and moments lie in host memory, and the CPU updates them.
@@ -25,6 +27,7 @@ struct CpuOffload {
   static constexpr std::string_view name = "CpuOffload";
   static constexpr bool offloads_state = true;
   static constexpr bool offloads_weights = false;
+  static constexpr bool uses_disk = false;
 };
 
 /// The weight shards too, which leaves only buffers on the device. Needs Stage3.
@@ -32,9 +35,27 @@ struct CpuOffloadAll {
   static constexpr std::string_view name = "CpuOffloadAll";
   static constexpr bool offloads_state = true;
   static constexpr bool offloads_weights = true;
+  static constexpr bool uses_disk = false;
+};
+
+/// As CpuOffload, but the master weights, moments and EMA lie in a file in `Options::offload_path`.
+struct DiskOffload {
+  static constexpr std::string_view name = "DiskOffload";
+  static constexpr bool offloads_state = true;
+  static constexpr bool offloads_weights = false;
+  static constexpr bool uses_disk = true;
+};
+
+/// The same, with the weight shards in host memory. Needs Stage3.
+struct DiskOffloadAll {
+  static constexpr std::string_view name = "DiskOffloadAll";
+  static constexpr bool offloads_state = true;
+  static constexpr bool offloads_weights = true;
+  static constexpr bool uses_disk = true;
 };
 
 static_assert(OffloadPolicy<NoOffload> && OffloadPolicy<CpuOffload> &&
-              OffloadPolicy<CpuOffloadAll>);
+              OffloadPolicy<CpuOffloadAll> && OffloadPolicy<DiskOffload> &&
+              OffloadPolicy<DiskOffloadAll>);
 
 }  // namespace shardopt

@@ -98,7 +98,8 @@ inline std::vector<SavedParam> list_params(const Model& model) {
                       .aliases = model.aliases(param),
                       .frozen = model.options(param).frozen,
                       .replicated = model.options(param).replicated,
-                      .type = model.options(param).type});
+                      .type = model.options(param).type,
+                      .slice = model.options(param).slice});
   }
   return params;
 }

@@ -107,6 +107,15 @@ class Loader {
     const Slot::Array* array;
   };
 
+  /// What the model has of the source's tensor.
+  [[nodiscard]] SliceMap slice_of(std::size_t param, const SourceParam& given) const {
+    const Model& model = state_.context.model;
+    const Shape& shape = model.shape(model.params()[param]);
+    const std::optional<Slice>& slice = model.options(model.params()[param]).slice;
+    return slice && !std::ranges::equal(given.shape, shape) ? SliceMap::of(shape, *slice)
+                                                            : SliceMap{};
+  }
+
   /// Whether the parameter is trained, and was in the source.
   [[nodiscard]] bool has_moments(std::size_t param) const {
     return !state_.is_frozen(param) && source_of(param) != nullptr && source_of(param)->has_state;
@@ -161,6 +170,16 @@ class Loader {
           "or initialize on it first",
           name, first->shape[0], shape[0]));
     }
+    const auto is_cut_otherwise = [own = slice_of(param, *first)](const Piece& piece) {
+      return piece.of != own && !piece.of.is_beside(own);
+    };
+    for (const SourceParam::Moment& moment : first->moments) {
+      if (has_moments(param) && moment.slot.span > 1 &&
+          std::ranges::any_of(moment.array.pieces, is_cut_otherwise)) {
+        return match_.mismatches.add(formatted(
+            "'{}' has 8-bit moments, which resume only in the slices that saved them", name));
+      }
+    }
     for (const auto& [other_name, other] : std::span(pairs).subspan(1)) {
       if (digest(param, *other) == digest(param, *first)) continue;
       match_.mismatches.add(
@@ -176,11 +195,15 @@ class Loader {
     Converter convert;
     Reader reader(source_.files);
     if (!given.weight) return sum;
-    reader.want_values(*given.weight, state_.elements(param), [&](const Values& values) {
-      const std::byte* floats = convert(values, DType::fp32).data;
-      for (std::int64_t i = 0; i < values.elements.size(); ++i)
-        sum += hash({floats + (4 * i), 4}, static_cast<std::uint64_t>(values.elements.begin + i));
-    });
+    reader.want_values(
+        *given.weight, state_.elements(param),
+        [&](const Values& values) {
+          const std::byte* floats = convert(values, DType::fp32).data;
+          for (std::int64_t i = 0; i < values.elements.size(); ++i)
+            sum +=
+                hash({floats + (4 * i), 4}, static_cast<std::uint64_t>(values.elements.begin + i));
+        },
+        slice_of(param, given));
     reader.load();
     return sum;
   }
@@ -188,7 +211,7 @@ class Loader {
   /// Only the elements whose master weight this rank holds.
   void want_weight(Reader& reader, std::size_t param, const Reader::Consumer& consume) const {
     if (const SourceParam* given = source_of(param); given != nullptr && given->weight)
-      reader.want_values(*given->weight, state_.elements(param), consume);
+      reader.want_values(*given->weight, state_.elements(param), consume, slice_of(param, *given));
   }
   void store_weight(std::size_t param, const Values& values) {
     state_.assign(copier_, param, values, !has_ema(param));
@@ -206,29 +229,34 @@ class Loader {
         want_numbers(reader, param, moment, stores);
         continue;
       }
-      reader.want(*moment.stored, state_.elements(param),
-                  [=, this](std::int64_t first, std::span<const std::byte> bytes) {
-                    if (!stores) return;
-                    copier_.copy(state_.slots(param).address(*moment.array, param,
-                                                             first * moment.array->span),
-                                 bytes.data(), std::ssize(bytes));
-                  });
+      reader.want(
+          *moment.stored, state_.elements(param),
+          [=, this](std::int64_t first, std::span<const std::byte> bytes) {
+            if (!stores) return;
+            copier_.copy(
+                state_.slots(param).address(*moment.array, param, first * moment.array->span),
+                bytes.data(), std::ssize(bytes));
+          },
+          slice_of(param, *source_of(param)));
     }
   }
 
   /// A slot may be coded in blocks, at which the source's pieces need not end.
   void want_numbers(Reader& reader, std::size_t param, const Moment& moment, bool stores) {
     const Range own = state_.elements(param);
-    reader.want_values(*moment.stored, own, [=, this](const Values& values) {
-      const std::size_t before = numbers_.size();
-      numbers_.resize(before + static_cast<std::size_t>(values.elements.size()));
-      convert(numbers_.data() + before, DType::fp32, values);
-      if (values.elements.end < own.end) return;
-      if (stores) state_.assign(*moment.slot, param, own.begin, numbers_);
-      if (!stores && fault_.empty())
-        fault_ = state_.fault_in(*moment.slot, param, own.begin, numbers_);
-      numbers_.clear();
-    });
+    reader.want_values(
+        *moment.stored, own,
+        [=, this](const Values& values) {
+          const std::size_t before = numbers_.size();
+          numbers_.resize(before + static_cast<std::size_t>(values.elements.size()));
+          convert(numbers_.data() + before, DType::fp32, values);
+          if (values.elements.end < own.end) return;
+          if (stores) state_.assign(*moment.slot, param, own.begin, numbers_);
+          if (!stores && fault_.empty())
+            fault_ = state_.fault_in(*moment.slot, param, own.begin, numbers_);
+          numbers_.clear();
+        },
+        slice_of(param, *source_of(param)));
   }
 
   /// Many files of weights lack their model's buffers, which are then tables that it computes.

@@ -14,6 +14,7 @@
 #include "shardopt/detail/checkpoint/file_record.hpp"
 #include "shardopt/detail/checkpoint/safetensors.hpp"
 #include "shardopt/detail/checkpoint/save_order.hpp"
+#include "shardopt/detail/checkpoint/slice_map.hpp"
 #include "shardopt/detail/engine/loss_scaler.hpp"
 #include "shardopt/detail/state/codec.hpp"
 
@@ -35,6 +36,8 @@ struct Piece {
   Range elements;
   /// Unless null, they are here in memory, and in no file.
   const std::byte* data = nullptr;
+  /// The slice in which `elements` count.
+  SliceMap of{};
 };
 
 /// Where one array of numbers lies: each file of `pieces` has its part under the name `tensor`.
@@ -73,6 +76,7 @@ struct SavedParam {
   bool replicated = false;
   /// Of a frozen one's values, unless they are in the manifest's `precision`.
   std::optional<DType> type{};
+  std::optional<Slice> slice{};
 
   [[nodiscard]] bool is_integer() const { return type && shardopt::is_integer(*type); }
 

@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <cstddef>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -56,6 +58,55 @@ inline Manifest one_part(Manifest manifest, int part) {
   return manifest;
 }
 
+/// The tensor that these slices make, if they are all of it.
+inline std::optional<SavedParam> whole_of(std::vector<SavedParam> slices) {
+  if (!std::ranges::all_of(slices, [](const SavedParam& each) { return each.slice.has_value(); }))
+    return std::nullopt;
+  std::ranges::sort(slices, {}, [](const SavedParam& each) {
+    return std::pair(each.slice->first, each.shape.elements());
+  });
+  const auto kind = [](const SavedParam& each) {
+    std::vector<std::int64_t> shape(each.shape.begin(), each.shape.end());
+    shape[each.slice->dimension] = each.slice->whole;
+    return std::tuple(shape, each.slice->dimension, each.frozen, each.rule, each.type);
+  };
+  SavedParam whole = slices.front();
+  whole.pieces.clear();
+  whole.slice.reset();
+  std::int64_t end = 0;
+  for (const SavedParam& each : slices) {
+    if (each.slice->first != end || kind(each) != kind(slices.front())) return std::nullopt;
+    end += each.shape[each.slice->dimension];
+  }
+  if (end != slices.front().slice->whole) return std::nullopt;
+  whole.shape = whole_shape(whole.shape, *slices.front().slice);
+  for (const SavedParam& each : slices) {
+    for (const Piece& piece : each.pieces)
+      whole.pieces.push_back(
+          {piece.file, piece.elements, nullptr, SliceMap::of(each.shape, *each.slice)});
+    whole.steps = std::max(whole.steps, each.steps);
+  }
+  const bool lacks_some = std::ranges::any_of(slices, &SavedParam::is_left_out);
+  if (lacks_some) whole.pieces.clear();
+  return whole;
+}
+
+/// Lists each tensor whose slices are known once, and whole.
+inline void join_slices(Manifest& manifest) {
+  std::map<std::string, std::vector<SavedParam>> by_name;
+  for (const SavedParam& param : manifest.params) by_name[param.name].push_back(param);
+  std::set<std::string> joined;
+  for (SavedParam& param : std::exchange(manifest.params, {})) {
+    if (joined.contains(param.name)) continue;
+    std::optional<SavedParam> whole = whole_of(by_name[param.name]);
+    if (whole) {
+      whole->part = param.part;
+      joined.insert(param.name);
+    }
+    manifest.params.push_back(std::move(whole).value_or(param));
+  }
+}
+
 /// The names that several parts have, each for a piece of its own, as in tensor parallelism.
 inline std::set<std::string> split_names(const Manifest& manifest) {
   std::map<std::string_view, bool> is_replicated;
@@ -76,9 +127,10 @@ inline void drop_copies(Manifest& manifest) {
 }
 
 /// All parts as one model. That suits the stages of a pipeline, and throws FileError for a tensor
-/// that was split, since the checkpoint does not know along which dimension.
+/// that was split with no `slice`, which would say along which dimension.
 inline Manifest joined_parts(Manifest manifest) {
   if (manifest.parts == 1) return manifest;
+  join_slices(manifest);
   if (const std::set<std::string> split = split_names(manifest); !split.empty()) {
     fail<FileError>(
         "it is of a model in {0} parts, several of which have a piece of '{1}'. Open it with a "
@@ -94,6 +146,7 @@ inline Manifest joined_parts(Manifest manifest) {
 /// pipeline's layers may have moved. The first `files.size() / parts` files are its own ranks'.
 inline Manifest manifest_for(Manifest manifest, int own, int parts) {
   if (manifest.parts != parts || parts == 1) return joined_parts(std::move(manifest));
+  join_slices(manifest);
   const std::set<std::string> split = split_names(manifest);
   std::erase_if(manifest.params, [&](const SavedParam& param) {
     return param.part != own && split.contains(param.name);
@@ -105,8 +158,9 @@ inline Manifest manifest_for(Manifest manifest, int own, int parts) {
   return manifest;
 }
 
-/// Its parameters are the same however a pipeline's layers were divided.
+/// Its parameters are the same however the layers or the slices were divided.
 inline Manifest with_distinct_names(Manifest manifest) {
+  join_slices(manifest);
   const std::set<std::string> split = split_names(manifest);
   for (SavedParam& param : manifest.params) {
     if (split.contains(param.name)) param.name += formatted(" of part {}", param.part);

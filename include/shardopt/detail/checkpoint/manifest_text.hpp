@@ -54,6 +54,9 @@ inline Json to_json(const SavedParam& param) {
   if (param.frozen && param.type) entry["dtype"] = dtype_name(*param.type);
   if (param.part > 0) entry["part"] = param.part;
   if (param.replicated) entry["replicated"] = true;
+  if (const auto& slice = param.slice)
+    entry["slice"] = {
+        {"dimension", slice->dimension}, {"first", slice->first}, {"whole", slice->whole}};
   return entry;
 }
 
@@ -111,6 +114,15 @@ inline FileRecord parse_file_record(const Field& entry) {
   return file;
 }
 
+inline Slice parse_slice(const Field& entry, const SavedParam& param) {
+  const Slice slice{static_cast<std::size_t>(entry["dimension"].count()),
+                    entry["first"].count(Shape::max_elements),
+                    entry["whole"].count(Shape::max_elements)};
+  if (!slice.fits(param.shape))
+    fail<FileError>("the slice of '{}' does not fit its shape", shortened(param.name));
+  return slice;
+}
+
 inline SavedParam parse_param(const Field& entry, const Manifest& manifest) {
   const std::vector<std::int64_t> dimensions = parse_dimensions(entry["shape"]);
   if (dimensions.size() > Shape::max_dimensions)
@@ -129,6 +141,7 @@ inline SavedParam parse_param(const Field& entry, const Manifest& manifest) {
   }
   if (entry.has("part")) param.part = static_cast<int>(entry["part"].count(manifest.parts - 1));
   param.replicated = entry.has("replicated") && entry["replicated"].flag();
+  if (entry.has("slice")) param.slice = parse_slice(entry["slice"], param);
   const std::size_t ranks = manifest.files.size() / static_cast<std::size_t>(manifest.parts);
   std::int64_t end = 0;
   std::set<std::size_t> files;

@@ -104,8 +104,7 @@ class ModelMatch {
         if (fits(param, name, *each->second)) found.push_back({name, each->second});
       }
     }
-    if (!found.empty() && !std::ranges::equal(found.front().param->shape, param.shape))
-      resized.push_back(param.name);
+    if (!found.empty() && !has_shape(param, *found.front().param)) resized.push_back(param.name);
     if (is_named || names.empty()) return found;
     missing.push_back(param.name);
     lacking_.insert(names.begin(), names.end());
@@ -116,13 +115,19 @@ class ModelMatch {
     return found;
   }
 
+  /// A slice may come alone, or in its whole tensor.
+  static bool has_shape(const SavedParam& param, const SourceParam& given) {
+    return std::ranges::equal(given.shape, param.shape) ||
+           (param.slice && std::ranges::equal(given.shape, whole_shape(param.shape, *param.slice)));
+  }
+
   /// Notes why not.
   bool fits(const SavedParam& param, const std::string& name, const SourceParam& given) {
-    const Shape& shape = param.shape;
-    const bool has_same_rows = source_.kind == Source::Kind::weights && shape.size() > 0 &&
-                               given.shape.size() == shape.size() &&
+    const Shape shape = param.slice ? whole_shape(param.shape, *param.slice) : param.shape;
+    const bool has_same_rows = source_.kind == Source::Kind::weights && !param.slice &&
+                               shape.size() > 0 && given.shape.size() == shape.size() &&
                                std::equal(shape.begin() + 1, shape.end(), given.shape.begin() + 1);
-    if (!std::ranges::equal(given.shape, shape) && !(has_same_rows && options_.allow_resize)) {
+    if (!has_shape(param, given) && !(has_same_rows && options_.allow_resize)) {
       mismatches.add(formatted("'{}' has shape {}, but the model's has {}{}", name,
                                shortened(shape_text(given.shape)), to_string(shape),
                                has_same_rows ? ". See the option allow_resize" : ""));

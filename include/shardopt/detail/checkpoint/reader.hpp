@@ -104,22 +104,31 @@ class Reader {
   /// `files` may be null if all pieces are in memory.
   explicit Reader(FileSet* files) : files_(files) {}
 
-  void want(const StoredArray& array, Range elements, const RawConsumer& consume) {
+  /// `elements`, and the indices that `consume` gets, count in the slice `of`. Unless the pieces
+  /// are of that same slice, each element must have a value of its own.
+  void want(const StoredArray& array, Range elements, const RawConsumer& consume,
+            const SliceMap& of = {}) {
     for (const Piece& piece : array.pieces) {
-      const Range wanted = elements.within(piece.elements);
-      if (wanted.empty()) continue;
-      (piece.data != nullptr ? in_memory_ : requests_[piece.file])
-          .push_back({array.tensor, array.dtype, array.values(piece.elements), array.values(wanted),
-                      consume, piece.data});
+      if (piece.of == of) {
+        want_piece(array, piece, elements, consume);
+      } else if (!elements.empty() && !piece.of.is_beside(of)) {
+        const Range around{piece.of.before(of.in_whole(elements.begin)),
+                           piece.of.before(of.in_whole(elements.end - 1) + 1)};
+        want_piece(array, piece, around, sliced(consume, dtype_bytes(array.dtype), piece.of, of));
+      }
     }
   }
 
   /// For an array whose type is a DType.
-  void want_values(const StoredArray& array, Range elements, const Consumer& consume) {
+  void want_values(const StoredArray& array, Range elements, const Consumer& consume,
+                   const SliceMap& of = {}) {
     const DType type = dtype_named(array.dtype).value();
-    want(array, elements, [=](std::int64_t first, std::span<const std::byte> bytes) {
-      consume({bytes.data(), {first, first + (std::ssize(bytes) / size_of(type))}, type});
-    });
+    want(
+        array, elements,
+        [=](std::int64_t first, std::span<const std::byte> bytes) {
+          consume({bytes.data(), {first, first + (std::ssize(bytes) / size_of(type))}, type});
+        },
+        of);
   }
 
   /// `load` then also finds damage in the trainer's own arrays in this file.
@@ -179,6 +188,27 @@ class Reader {
     RawConsumer consume;
     const std::byte* data;
   };
+
+  void want_piece(const StoredArray& array, const Piece& piece, Range elements,
+                  const RawConsumer& consume) {
+    const Range wanted = elements.within(piece.elements);
+    if (wanted.empty()) return;
+    (piece.data != nullptr ? in_memory_ : requests_[piece.file])
+        .push_back({array.tensor, array.dtype, array.values(piece.elements), array.values(wanted),
+                    consume, piece.data});
+  }
+
+  /// Takes values of the slice `stored`, and passes on those that are in the slice `wanted`.
+  static RawConsumer sliced(const RawConsumer& consume, std::int64_t width, const SliceMap& stored,
+                            const SliceMap& wanted) {
+    return [=](std::int64_t first, std::span<const std::byte> bytes) {
+      stored.for_each_shared_run({first, first + (std::ssize(bytes) / width)}, wanted,
+                                 [&](Range run, std::int64_t index) {
+                                   consume(index, {bytes.data() + ((run.begin - first) * width),
+                                                   static_cast<std::size_t>(run.size() * width)});
+                                 });
+    };
+  }
 
   static Range locate(const TensorFile& file, const Request& request) {
     const auto found = file.header().tensors.find(request.tensor);

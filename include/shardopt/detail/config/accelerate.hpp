@@ -58,8 +58,7 @@ inline constexpr auto inert_accelerate_keys =
                                      "deepspeed_config.deepspeed_inclusion_filter",
                                      "deepspeed_config.deepspeed_moe_layer_cls_names",
                                      "deepspeed_config.deepspeed_multinode_launcher",
-                                     "deepspeed_config.offload_optimizer_nvme_path",
-                                     "deepspeed_config.offload_param_nvme_path",
+
                                      "deepspeed_config.zero3_init_flag",
                                      "deepspeed_config.zero3_save_16bit_model",
                                      "fsdp_config.fsdp_activation_checkpointing",
@@ -214,6 +213,8 @@ class AccelerateFile {
     pass_on("deepspeed_config.gradient_clipping", "gradient_clipping");
     pass_on("deepspeed_config.offload_optimizer_device", state_offload_key);
     pass_on("deepspeed_config.offload_param_device", weight_offload_key);
+    pass_on("deepspeed_config.offload_optimizer_nvme_path", state_path_key);
+    pass_on("deepspeed_config.offload_param_nvme_path", weight_path_key);
     const std::optional<Entry> pointer = last("deepspeed_config.deepspeed_config_file");
     const bool has_file = pointer && lower_case(pointer->text) != "none";
     launch_ = has_file ? Launch::accelerate_file : Launch::accelerate_settings;

@@ -119,6 +119,9 @@ SHARDOPT_FUNC Options options_of(const Config& config, Options options) {
   options.accumulation_steps = filled("accumulation_steps", config.accumulation_steps);
   options.shard_size = shard_size_of(config).value_or(options.shard_size);
   options.keep_gathered = config.keep_gathered.value.value_or(options.keep_gathered);
+  options.offload_path = config.offload_path.value.value_or(options.offload_path);
+  options.offload_ratio = config.offload_ratio.value.value_or(options.offload_ratio);
+  options.gather = config.gather.value.value_or(options.gather);
   // DeepSpeed takes a minimum of 0 as none.
   options.loss_scale = {filled("loss_scale", config.loss_scale),
                         filled("loss_scale_dynamic", config.loss_scale_dynamic),

@@ -133,6 +133,8 @@ inline constexpr auto inert_deepspeed_keys =
 
 inline constexpr std::string_view stage_key = "zero_optimization.stage";
 inline constexpr std::string_view state_offload_key = "zero_optimization.offload_optimizer.device";
+inline constexpr std::string_view state_path_key = "zero_optimization.offload_optimizer.nvme_path";
+inline constexpr std::string_view weight_path_key = "zero_optimization.offload_param.nvme_path";
 inline constexpr std::string_view weight_offload_key = "zero_optimization.offload_param.device";
 
 inline bool is_deepspeed(const Document& document) {
@@ -192,8 +194,6 @@ inline void rename_retired_keys(ConfigKeys& keys, std::vector<std::string>& note
 inline void refuse_unsupported(ConfigKeys& keys) {
   constexpr std::string_view no_autocast =
       "but shardopt has no autocast. Enable fp16 or bf16 instead";
-  constexpr std::string_view unquantized =
-      "but shardopt sends weights and gradients unquantized. Remove the key";
   constexpr std::string_view models_own =
       "but shardopt changes neither the model nor its data. Remove the section";
   for (const auto& [key, reason] :
@@ -205,9 +205,11 @@ inline void refuse_unsupported(ConfigKeys& keys) {
         {"optimizer.params.maximize",
          "but shardopt minimizes. Remove the key, and negate the loss"},
         {"optimizer.params.amsgrad", "but shardopt has no AMSGrad. Remove the key"},
-        {"zero_optimization.zero_quantized_weights", unquantized},
-        {"zero_optimization.zero_quantized_nontrainable_weights", unquantized},
-        {"zero_optimization.zero_quantized_gradients", unquantized},
+        {"zero_optimization.zero_quantized_nontrainable_weights",
+         "but shardopt stores frozen weights exactly. Remove the key: zero_quantized_weights sends "
+         "them in 8 bits too"},
+        {"zero_optimization.zero_quantized_gradients",
+         "but shardopt sends gradients unquantized. Remove the key"},
         {"progressive_layer_drop.enabled", models_own},
         {"curriculum_learning.enabled", models_own},
         {"data_efficiency.enabled", models_own},
@@ -215,10 +217,6 @@ inline void refuse_unsupported(ConfigKeys& keys) {
     for (const Entry& entry : keys.all(key)) {
       if (!is_auto(entry) && as_flag(entry)) refuse(entry, reason);
     }
-  }
-  for (const Entry& entry : keys.all("zero_optimization.offload_optimizer.ratio")) {
-    if (!is_auto(entry) && as_number(entry) != 1)
-      refuse(entry, "but shardopt offloads all of the state or none. Remove the key");
   }
   require_no_parallelism(keys, "tensor_parallel.autotp_size", "tensor");
   require_no_parallelism(keys, "tensor_parallel.tp.tp_size", "tensor");

@@ -36,11 +36,13 @@ class Resolver {
       keys_ = ConfigKeys(document.entries());
     }
     rename_retired_keys(keys_, config_.notes);
-    resolve_stage_and_offload();
+    resolve_stage();
+    resolve_offload();
     resolve_shard_size();
     if (config_.stage.value.value_or(3) == 3) resolve_keep_gathered();
     resolve_precision();
     resolve_lean();
+    resolve_gather();
     const OptimizerSection optimizer(keys_, caller_, config_);
     const SchedulerSection scheduler(keys_, caller_, config_);
     resolve_clipping();
@@ -59,38 +61,80 @@ class Resolver {
     return launch_ != Launch::one_process && launch_ != Launch::pytorch;
   }
 
-  void resolve_stage_and_offload() {
+  void resolve_stage() {
     const Setting<int> stage = keys_.get(stage_key, as_whole<int, 0, 3>);
     // accelerate's default does not reach a DeepSpeed file that leaves the stage out.
     const bool by_accelerate =
         launch_ == Launch::accelerate_settings || stage.origin == Origin::automatic;
     config_.stage =
         or_default(caller_.apply(stage, &ConfigValues::stage), by_accelerate ? 2 : 0, fills_auto());
-    const auto on_cpu = [](const Entry& entry) {
-      return one_of<bool>(entry, {{"cpu", true}, {"none", false}},
-                          "but shardopt offloads only to the CPU. Use cpu or none");
-    };
+  }
+
+  void resolve_offload() {
+    using enum OffloadKind;
     const auto device = [&](std::string_view key) {
-      const Setting<bool> given = keys_.get(key, on_cpu);
-      return fills_auto() && !given.value && !caller_.fallbacks.offload ? Setting<bool>{} : given;
+      const Setting<OffloadKind> given = keys_.get(key, [](const Entry& entry) {
+        return one_of<OffloadKind>(entry, {{"cpu", cpu}, {"nvme", disk}, {"none", none}},
+                                   "but must be cpu, nvme or none");
+      });
+      return fills_auto() && !given.value && !caller_.fallbacks.offload ? Setting<OffloadKind>{}
+                                                                        : given;
     };
-    const Setting<bool> state = device(state_offload_key);
-    Setting<bool> weights = device(weight_offload_key);
+    const Setting<OffloadKind> state = device(state_offload_key);
+    Setting<OffloadKind> weights = device(weight_offload_key);
     if (config_.stage.value.value_or(3) < 3) {
-      if (weights.value == true)
+      if (weights.value.value_or(none) != none)
         config_.notes.push_back(weights.source + " has no effect below stage 3");
       weights = {};
     }
-    Setting<OffloadKind> offload{{}, state.origin, state.source};
-    if (state.value) offload.value = *state.value ? OffloadKind::cpu : OffloadKind::none;
-    if (weights.origin == Origin::automatic || (weights.value == true && !config_.stage.value)) {
+    const bool moves_weights = weights.value.value_or(none) != none;
+    Setting<OffloadKind> offload = state;
+    if (weights.origin == Origin::automatic || (moves_weights && !config_.stage.value)) {
       offload = {{}, Origin::automatic, weights.source};
-    } else if (weights.value == true) {
-      offload = {OffloadKind::cpu_all, Origin::file, weights.source};
-      if (state.value != true)
+    } else if (moves_weights) {
+      offload = {state.value == disk || weights.value == disk ? disk_all : cpu_all, Origin::file,
+                 weights.source};
+      if (weights.value == disk) {
+        warn(config_,
+             weights.source +
+                 " puts the masters and moments on the disk, but the weight shards in host memory");
+      } else if (state.value.value_or(none) == none) {
         config_.notes.push_back(weights.source + " offloads the optimizer state too");
+      }
     }
-    config_.offload = or_default(caller_.apply(offload, &ConfigValues::offload), OffloadKind::none);
+    config_.offload = or_default(caller_.apply(offload, &ConfigValues::offload), none);
+    if (uses_disk(config_.offload.value.value_or(none))) resolve_offload_path();
+    if (config_.offload.value.value_or(none) != none) resolve_offload_ratio();
+  }
+
+  /// accelerate writes "none" for no path.
+  void resolve_offload_path() {
+    for (const std::string_view key : {state_path_key, weight_path_key}) {
+      const auto path = keys_.get(key, [](const Entry& entry) { return entry.text; });
+      if (!config_.offload_path.value && path.value.value_or("none") != "none")
+        config_.offload_path = path;
+    }
+  }
+
+  void resolve_offload_ratio() {
+    const auto ratio =
+        keys_.get("zero_optimization.offload_optimizer.ratio", [&](const Entry& entry) {
+          if (as_number(entry) > 1) refuse(entry, "but must be 0 to 1");
+          if (as_number(entry) < 1 && offloads_weights(*config_.offload.value))
+            refuse(entry,
+                   "but no state can stay on the device while the weights leave it. Remove this "
+                   "key, or offload_param");
+          return as_number(entry);
+        });
+    if (ratio.value) config_.offload_ratio = ratio;
+  }
+
+  void resolve_gather() {
+    const Setting<bool> is_on = keys_.get("zero_optimization.zero_quantized_weights", as_flag);
+    if (is_on.value != true) return;
+    if (config_.stage.value.value_or(3) < 3)
+      return warn(config_, is_on.source + " has no effect below stage 3");
+    config_.gather = {Gather::int8, Origin::file, is_on.source};
   }
 
   /// DeepSpeed's two keys are for stage 3. The first is off at 1, and the second below that.

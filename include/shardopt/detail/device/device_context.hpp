@@ -11,10 +11,13 @@
 #include "shardopt/detail/layout/memory_planner.hpp"
 #include "shardopt/detail/ops/jobs.hpp"
 #include "shardopt/detail/ops/matrix_jobs.hpp"
+#include "shardopt/detail/ops/quantize.hpp"
 #include "shardopt/detail/ops/rule_info.hpp"
 #include "shardopt/device.hpp"
 
 namespace shardopt::detail {
+
+class DiskArena;
 
 /// Work on one stream runs in order. Only events order the streams among each other.
 enum class Stream : std::uint8_t {
@@ -53,6 +56,8 @@ class DeviceContext {
 
   /// As in Options.
   Allocator allocator;
+  /// Null unless there is state on a disk. No stream can reach that, but a HostCopier can.
+  std::shared_ptr<DiskArena> disk;
 
   /// Zero-filled and aligned. Space::host is pinned where that matters. Throws MemoryError.
   Allocation allocate(Space space, std::int64_t bytes) {
@@ -91,6 +96,7 @@ class DeviceContext {
   virtual void fill(void* target, std::byte value, std::int64_t bytes, Stream stream) = 0;
 
   virtual void add(const AddJob& job, Stream stream) = 0;
+  virtual void quantize(const QuantizeJob& job, Stream stream) = 0;
   virtual void reduce(const ReduceJob& job, Stream stream) = 0;
   virtual void update(const RuleKernels& kernels, const UpdateJob& job, Stream stream) = 0;
   virtual void multiply(const ProductJob& job, Stream stream) = 0;

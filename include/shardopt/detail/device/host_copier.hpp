@@ -8,12 +8,13 @@
 
 #include "shardopt/detail/base/range.hpp"
 #include "shardopt/detail/device/device_context.hpp"
+#include "shardopt/detail/device/disk_arena.hpp"
 #include "shardopt/detail/ops/simd.hpp"
 #include "shardopt/numbers.hpp"
 
 namespace shardopt::detail {
 
-/// The part of one parameter that this rank holds in one array, in device or host memory.
+/// The part of one parameter that this rank holds in one array, wherever that lies.
 struct LocalTensor {
   /// The address of element `elements.begin`.
   std::byte* data = nullptr;
@@ -100,6 +101,11 @@ class HostCopier {
 
   /// On the trainer's stream, which may still be producing a tensor that the user passed in.
   void copy(void* target, const void* source, std::int64_t bytes) const {
+    const DiskArena* disk = device_.disk.get();
+    auto* to = static_cast<std::byte*>(target);
+    const auto* from = static_cast<const std::byte*>(source);
+    if (disk != nullptr && disk->holds(to)) return disk->write(to, from, bytes);
+    if (disk != nullptr && disk->holds(from)) return disk->read(to, from, bytes);
     device_.copy(target, source, bytes, Stream::trainer);
     device_.synchronize();
   }

@@ -52,7 +52,8 @@ SHARDOPT_FUNC Engine::Engine(const Policies& policies, const StageParts& stage, 
       grads_(stage.make_grads(*context_)),
       tiles_(std::make_unique<TileTable>(*context_, *state_)) {
   RankContext& context = *context_;
-  // On the CPU device, offloading only changes which column of the plan the state counts in.
+  // On the CPU device, offloading to the host only changes which column of the plan the state
+  // counts in.
   const bool offloaded = policies.offloads_state && context.separate_memories();
   if (offloaded) {
     sums_ = std::make_unique<HostGradShard>(context, *state_, *tiles_);
@@ -111,7 +112,7 @@ SHARDOPT_FUNC Engine::Engine(const Policies& policies, const StageParts& stage, 
 
 SHARDOPT_FUNC Engine::~Engine() {
   if (context_->fork_guard.is_forked()) {
-    leak(std::move(context_), std::move(state_dict_), std::move(timer_));
+    leak(std::move(context_), std::move(state_dict_), std::move(timer_), std::move(updater_));
     return;
   }
   if (context_->close()) return;
@@ -132,6 +133,7 @@ SHARDOPT_FUNC void Engine::require_room(const OpenLease& lease) const {
 
 SHARDOPT_FUNC OpenLease Engine::open(UnitId unit, OpenLease lease) {
   group().throw_if_failed();
+  context_->require_intact_state();
   lease.unit = model().index_of(unit);
   const std::string_view function = lease.backward ? "backward" : "forward";
   state_dict_->require_set(function, unit);
@@ -263,6 +265,7 @@ SHARDOPT_FUNC void Engine::finish_reductions(std::string_view function) {
       sums_->request_norm();
       context_->collectives().synchronize();
     });
+    context_->require_intact_state();
     params_->next_step();
   });
 }
@@ -315,7 +318,9 @@ SHARDOPT_FUNC void Engine::update_weights(bool takes_norms) {
       params_->publish(segment);
       ema_->invalidate(segment);
     }
+    updater_->end_step();
     sums_->release();
+    context_->require_intact_state();
     // Another rank may need the weights while this one waits in a call of the trainer's own.
     context_->collectives().finish_relays();
     if (takes_norms) norms_->take_weights(context_->call("step"), *updater_);

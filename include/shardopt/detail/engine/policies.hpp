@@ -38,6 +38,7 @@ Policies values_of(const AnyRule& rule) {
           .lean = is_lean<Precision>,
           .offloads_state = Offload::offloads_state,
           .offloads_weights = Offload::offloads_weights,
+          .uses_disk = Offload::uses_disk,
           .rule = rule};
 }
 
@@ -54,9 +55,9 @@ std::shared_ptr<Engine> make_engine(const Group& group, const Model& model, cons
 inline void require_valid(const PolicyChoice& choice) {
   if (choice.stage < 0 || choice.stage > 3)
     fail("the stage is {}, but must be 0 to 3", choice.stage);
-  if (choice.offload == OffloadKind::cpu_all && choice.stage != 3) {
-    fail("offload cpu-all needs stage 3, and the stage is {}. Use offload cpu below that",
-         choice.stage);
+  if (offloads_weights(choice.offload) && choice.stage != 3) {
+    fail("offload {} needs stage 3, and the stage is {}. Use offload {} below that",
+         to_string(choice.offload), choice.stage, uses_disk(choice.offload) ? "disk" : "cpu");
   }
 }
 
@@ -83,6 +84,8 @@ decltype(auto) with_stage_and_offload(const PolicyChoice& choice, const Visitor&
   };
   if (choice.offload == OffloadKind::none) return with_stage(NoOffload());
   if (choice.offload == OffloadKind::cpu) return with_stage(CpuOffload());
+  if (choice.offload == OffloadKind::disk) return with_stage(DiskOffload());
+  if (choice.offload == OffloadKind::disk_all) return visitor(Stage3(), DiskOffloadAll());
   return visitor(Stage3(), CpuOffloadAll());
 }
 

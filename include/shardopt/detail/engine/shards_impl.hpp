@@ -35,7 +35,9 @@ SHARDOPT_FUNC double Engine::reduce_gradients() {
 SHARDOPT_FUNC void Engine::set_has_gradient(ParamId param, bool has) {
   const Shard sums = shard(param, slot::gradient);
   grad_tracker_->set_touched(param.index(), has);
-  if (!has) sums_->zero(static_cast<std::byte*>(sums.data), sums.size * size_of(sums.type));
+  if (!has)
+    sums_->zero(context_->layout.params[param.index()].segment, static_cast<std::byte*>(sums.data),
+                sums.size * size_of(sums.type));
 }
 
 SHARDOPT_FUNC Shard Engine::shard(ParamId param, std::string_view name) const {
@@ -59,18 +61,20 @@ SHARDOPT_FUNC Shard Engine::shard(ParamId param, std::string_view name) const {
                  has_master || context.policies.offloads_weights, is_whole);
   }
 
+  const ParamLayout& at = context.layout.params[index];
   LocalTensor local{nullptr, state.elements(index)};
   if (name == slot::gradient) {
     if (state.is_frozen(index)) fail("'{}' is frozen, and has no gradient", model().name(param));
     if (phase_ != GradPhase::reduced) fail("shard: call reduce_gradients first");
-    const ParamLayout& at = context.layout.params[index];
     local.type = context.sum_type(context.layout.segments[at.segment]);
     if (!local.elements.empty())
       local.data = sums_->sum_at(at.segment, at.range.begin + local.elements.begin);
   } else if (const Slot& found = state.find_slot("shard", param, name); found.arrays.size() == 1) {
-    local = state.slots(index).local(found.arrays.front(), index);
+    const Slot::Array& array = found.arrays.front();
+    if (!context.is_on_disk(at.segment) || array.weights != nullptr)
+      local = state.slots(index).local(array, index);
   }
-  return shown(local, context.policies.offloads_state, state_->gathers_gradients());
+  return shown(local, context.is_offloaded(at.segment), state_->gathers_gradients());
 }
 
 inline void require_size(std::string_view call, const Shard& shard, std::size_t given) {

@@ -107,6 +107,10 @@ class File {
 
  private:
   friend class FileLock;
+  friend class ScratchFile;
+
+  File(Path path, Descriptor descriptor)
+      : path_(std::move(path)), descriptor_(std::move(descriptor)) {}
 
   File(Path path, int flags, std::string_view action)
       : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {

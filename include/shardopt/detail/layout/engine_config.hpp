@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "shardopt/detail/base/require.hpp"
 #include "shardopt/detail/layout/coordinates.hpp"
@@ -30,19 +32,34 @@ struct EngineConfig : Coordinates {
         options(std::move(the_options)),
         topology(the_topology),
         layout(model, checked_shards(), policies.compute),
-        groups(model, options, policies.rule, layout) {}
+        groups(model, options, policies.rule, layout) {
+    require_effect();
+    double room = (1 - options.offload_ratio) * static_cast<double>(layout.trainable_shards);
+    for (const SegmentLayout& segment : layout.segments) {
+      const auto size = static_cast<double>(segment.trainable_shard);
+      const bool stays = !policies.offloads_state || (size > 0 && size <= room);
+      room -= stays ? size : 0;
+      is_offloaded_.push_back(!stays);
+    }
+  }
 
   /// False on the CPU device, where offloading has nothing to move.
   [[nodiscard]] bool separate_memories() const {
     return topology.device.value_or(options.device.kind()) != DeviceKind::cpu;
   }
 
-  /// Where the offload policy puts the gradient sums and the slots.
-  [[nodiscard]] Space state_space() const {
-    return policies.offloads_state ? Space::host : Space::device;
+  // Where a segment's gradient sums and slots lie. The sums never go further than the host.
+  [[nodiscard]] bool is_offloaded(std::size_t segment) const { return is_offloaded_[segment]; }
+  [[nodiscard]] bool is_on_disk(std::size_t segment) const {
+    return is_offloaded(segment) && policies.uses_disk;
   }
-  [[nodiscard]] Arena state_arena() const {
-    return policies.offloads_state ? Arena::pageable : Arena::device;
+  /// Whether they are out of the reach of the device's kernels.
+  [[nodiscard]] bool is_updated_on_host(std::size_t segment) const {
+    return is_offloaded(segment) && separate_memories();
+  }
+
+  [[nodiscard]] bool is_quantized(const SegmentLayout& segment) const {
+    return options.gather == Gather::int8 && size_of(segment.type) == 2;
   }
 
   /// Whether weights of this type are the upper halves of their masters.
@@ -102,6 +119,21 @@ struct EngineConfig : Coordinates {
     require_at_least("ranks_per_machine", topology.ranks_per_machine, 0);
     return shards;
   }
+
+  void require_effect() const {
+    if (!options.offload_path.empty() && !policies.uses_disk)
+      fail("offload_path is given, but the offload is {}, which uses no disk", policies.offload);
+    if (options.offload_ratio < 1 && (!policies.offloads_state || policies.offloads_weights)) {
+      fail("offload_ratio is {}, which needs CpuOffload or DiskOffload, but the offload is {}",
+           options.offload_ratio, policies.offload);
+    }
+    const auto is_narrow = [&](const SegmentLayout& segment) { return is_quantized(segment); };
+    if (options.gather == Gather::int8 && policies.compute == DType::fp32 &&
+        std::ranges::none_of(layout.segments, is_narrow))
+      fail("gather is int8, but fp32 weights travel as they are. Use a precision of 16 bits");
+  }
+
+  std::vector<bool> is_offloaded_;
 };
 
 }  // namespace shardopt::detail

@@ -20,6 +20,7 @@ namespace shardopt::detail {
 ///     | weight ........... | bias | weight ..... | padding |
 ///     |     rank 0      |     rank 1      |     rank 2     |
 struct SegmentLayout {
+  std::size_t index = 0;
   std::size_t unit = 0;
   DType type = DType::fp32;
   std::int64_t trainable_shard = 0;
@@ -110,7 +111,7 @@ struct Layout {
  private:
   void add_segment(const Model& model, UnitId unit, DType type, DType compute) {
     const std::size_t index = units.back().emplace_back(segments.size());
-    SegmentLayout& segment = segments.emplace_back(SegmentLayout{unit.index(), type});
+    SegmentLayout& segment = segments.emplace_back(SegmentLayout{index, unit.index(), type});
     std::int64_t trainable_end = 0;
     std::int64_t frozen_end = 0;
     for (const ParamId param : model.params(unit)) {

@@ -18,6 +18,7 @@ enum class Space : std::uint8_t {
   device,
   host,
   pageable,  ///< Host memory that no stream copies while training, and so need not be pinned.
+  disk,
 };
 
 /// An optimizer makes one allocation for each, and every buffer is a region of one of them.
@@ -28,6 +29,8 @@ enum class Arena : std::uint8_t {
   pageable,
   /// One for all ranks, which each count their share of it. The collectives own it.
   common,
+  /// A DiskArena.
+  disk,
 };
 
 /// A buffer's place in an arena. It has an address once the arena has been allocated.
@@ -53,8 +56,12 @@ class MemoryPlanner {
   MemoryPlanner& operator=(const MemoryPlanner&) = delete;
 
   Region reserve(Arena arena, Item item, std::int64_t bytes) {
-    const bool on_host = arena == Arena::host || arena == Arena::pageable;
-    return reserve(arena, on_host ? Space::host : Space::device, item, bytes);
+    return reserve(arena, space_of(arena), item, bytes);
+  }
+
+  static Space space_of(Arena arena) {
+    if (arena == Arena::disk) return Space::disk;
+    return arena == Arena::host || arena == Arena::pageable ? Space::host : Space::device;
   }
 
   Region reserve(Arena arena, Space counted_as, Item item, std::int64_t bytes) {
@@ -73,7 +80,8 @@ class MemoryPlanner {
 
   /// Room that this rank does not use, and that keeps its plan the same as the others'.
   void skip(Arena arena, Space counted_as, Item item, std::int64_t bytes) {
-    MemoryUse& use = counted_as == Space::host ? plan_.host : plan_.device;
+    MemoryUse& in_memory = counted_as == Space::host ? plan_.host : plan_.device;
+    MemoryUse& use = counted_as == Space::disk ? plan_.disk : in_memory;
     use.*item += bytes;
     sizes_[index(arena)] += bytes;
   }
@@ -90,8 +98,8 @@ class MemoryPlanner {
   static std::size_t index(Arena arena) { return static_cast<std::size_t>(arena); }
 
   MemoryPlan plan_;
-  std::array<std::int64_t, 5> sizes_{};
-  std::array<std::byte*, 5> starts_{};
+  std::array<std::int64_t, 6> sizes_{};
+  std::array<std::byte*, 6> starts_{};
 };
 
 }  // namespace shardopt::detail

@@ -56,6 +56,8 @@ void for_each_option(const Options& options, const Visitor& visit) {
   visit("max_open_leases", options.max_open_leases, at_least(1));
   visit("prefetch_depth", options.prefetch_depth, at_least(0));
   visit("keep_gathered", options.keep_gathered, at_least(0));
+  visit("gather", to_string(options.gather), any);
+  visit("offload_ratio", options.offload_ratio, at_least(0));
   visit("communication_sms", options.communication_sms, own_count);
   visit("poison_leases", options.poison_leases, any);
   visit("keeps_gradient_sums", options.keeps_gradient_sums, any);
@@ -73,6 +75,8 @@ inline void require_valid(const Options& options) {
       if (rule.bound == OptionRule::Bound::fraction) require_fraction(name, number);
     }
   });
+  if (options.offload_ratio > 1)
+    fail("offload_ratio is {}, but must be 0 to 1", options.offload_ratio);
   const LossScaleOptions& scale = options.loss_scale;
   if (scale.dynamic) require_at_least("loss_scale.initial", scale.initial, scale.minimum);
   if (options.ema.decay == 0 && options.ema != EmaOptions())

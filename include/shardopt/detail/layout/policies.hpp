@@ -20,6 +20,7 @@ struct Policies {
   bool lean = false;
   bool offloads_state = false;
   bool offloads_weights = false;
+  bool uses_disk = false;
   /// For the groups that have none.
   AnyRule rule;
 };

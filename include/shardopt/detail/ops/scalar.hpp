@@ -14,6 +14,7 @@
 #include "shardopt/detail/ops/exact_float.hpp"
 #include "shardopt/detail/ops/jobs.hpp"
 #include "shardopt/detail/ops/moment_code.hpp"
+#include "shardopt/detail/ops/quantize.hpp"
 #include "shardopt/numbers.hpp"
 
 namespace shardopt::detail::scalar {
@@ -235,6 +236,36 @@ inline void add(const AddJob& job, Range elements) {
     add_as<Target, Source>(job, elements);
   });
 }
+
+template <Element T>
+void quantize_as(const QuantizeJob& job, Range blocks) {
+  constexpr int run = QuantizedBlock::run;
+  for (std::int64_t first = blocks.begin * block_elements; first < blocks.end * block_elements;
+       first += run) {
+    T* weights = static_cast<T*>(job.weights) + first;
+    Code* codes = &job.blocks[first / block_elements].codes[first % block_elements];
+    float& scale = job.blocks[first / block_elements].scales[first % block_elements / run];
+    if (job.decodes) {
+      for (int i = 0; i < run; ++i)
+        weights[i] = T(static_cast<float>(dequantized(load_code(codes, i), ExactFloat(scale))));
+      continue;
+    }
+    ExactFloat peak;
+    for (int i = 0; i < run; ++i) peak = max(peak, finite_magnitude(load<T>(weights, i)));
+    scale = static_cast<float>(peak / ExactFloat(QuantizedBlock::levels));
+    for (int i = 0; i < run; ++i) {
+      const auto code = static_cast<float>(quantized(load<T>(weights, i), ExactFloat(scale)));
+      codes[i] = {static_cast<std::uint8_t>(std::bit_cast<std::uint32_t>(code))};
+    }
+  }
+}
+
+#ifndef SHARDOPT_GPU_KERNELS  // There the arithmetic is compiled for the GPU too, which has no
+                              // ExactFloat.
+inline void quantize(const QuantizeJob& job, Range blocks) {
+  job.type == DType::fp16 ? quantize_as<float16>(job, blocks) : quantize_as<bfloat16>(job, blocks);
+}
+#endif
 
 inline void copy(std::byte* target, const std::byte* source, std::int64_t bytes) {
   std::memcpy(target, source, static_cast<std::size_t>(bytes));

@@ -8,6 +8,7 @@
 #include "shardopt/detail/base/range.hpp"
 #include "shardopt/detail/ops/jobs.hpp"
 #include "shardopt/detail/ops/matrix_jobs.hpp"
+#include "shardopt/detail/ops/quantize.hpp"
 #include "shardopt/detail/ops/scalar.hpp"
 
 namespace shardopt::detail {
@@ -15,6 +16,7 @@ namespace simd {
 
 void reduce(const ReduceJob& job, Range tiles);
 void add(const AddJob& job, Range elements);
+void quantize(const QuantizeJob& job, Range blocks);
 /// Writes past the cache: for what would not fit in it.
 void copy(std::byte* target, const std::byte* source, std::int64_t bytes);
 /// Unlike the others, its bits depend on the instruction set.

@@ -62,7 +62,7 @@ class BufferPool {
   void dedicate(std::optional<Arena> arena, std::int64_t elements, std::int64_t most_bytes) {
     for (std::size_t index = 0; index < segments_.size(); ++index) {
       Segment& segment = segments_[index];
-      const std::int64_t size = segment.bytes / size_of(context_.type(index));
+      const std::int64_t size = context_.shards * context_.layout.segments[index].shard();
       const std::int64_t bytes = arena ? segment.bytes + (6 * alignment) : 0;  // With its padding.
       if (!serves(index) || is_dedicated(index) || size > elements || bytes_ + bytes >= most_bytes)
         continue;

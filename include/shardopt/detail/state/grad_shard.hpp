@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -45,7 +47,8 @@ class GradShard : public GradientSink {
 
   /// If they are stored: the sums from `offset` of the segment's range on.
   [[nodiscard]] std::byte* sum_at(std::size_t segment, std::int64_t offset) const {
-    return sums_[segment] + bytes(segment, offset - state_.range(segment).begin);
+    return sums_[context_.is_offloaded(segment) ? 1 : 0][segment] +
+           bytes(segment, offset - state_.range(segment).begin);
   }
 
   /// Makes a job read the gradient from `offset` of the segment's range on. The job then points
@@ -76,14 +79,15 @@ class GradShard : public GradientSink {
     for (std::size_t segment = 0; segment < has_sum_.size(); ++segment) {
       const Range range = state_.range(segment);
       if (has_sum_[segment] || range.empty()) continue;
-      zero(sum_at(segment, range.begin), bytes(segment, range.size()));
+      zero(segment, sum_at(segment, range.begin), bytes(segment, range.size()));
       has_sum_[segment] = true;
     }
     is_lent_ = true;
   }
 
-  /// Some of the sums, in the order of the trainer's stream.
-  virtual void zero(std::byte* sums, std::int64_t bytes) const {
+  /// Some of a segment's sums, in the order of the trainer's stream.
+  void zero(std::size_t segment, std::byte* sums, std::int64_t bytes) const {
+    if (context_.is_updated_on_host(segment)) return void(std::fill_n(sums, bytes, std::byte{0}));
     if (bytes > 0) context_.device().fill(sums, std::byte{0}, bytes, Stream::trainer);
   }
 
@@ -119,24 +123,29 @@ class GradShard : public GradientSink {
   }
 
  protected:
-  GradShard(RankContext& context, const StatePartition& state, const TileTable& tiles, Arena arena)
-      : GradShard(context, state, tiles, arena, [&](const SegmentLayout& segment) {
+  GradShard(RankContext& context, const StatePartition& state, const TileTable& tiles)
+      : GradShard(context, state, tiles, [&](const SegmentLayout& segment) {
           return size_of(context.sum_type(segment));
         }) {}
 
   /// It reserves `bytes_of(segment_layout)` for each sum.
   template <class BytesOf>
-  GradShard(RankContext& context, const StatePartition& state, const TileTable& tiles, Arena arena,
+  GradShard(RankContext& context, const StatePartition& state, const TileTable& tiles,
             const BytesOf& bytes_of)
       : context_(context),
         state_(state),
         tiles_(tiles),
         reports_(context, tiles.capacity()),
-        sums_(state.array(bytes_of)),
+        sums_{state.array(false, bytes_of), state.array(true, bytes_of)},
         released_(context.reserve_event()),
         has_sum_(context.layout.segments.size()) {
-    sums_.region =
-        context.planner.reserve(arena, context.state_space(), &MemoryUse::gradients, sums_.bytes());
+    const Arena in_reach = state.gathers_gradients() ? Arena::shared : Arena::device;
+    auto& [kept, offloaded] = sums_;
+    kept.region = context.planner.reserve(in_reach, &MemoryUse::gradients, kept.bytes());
+    const Arena on_cpu = state.gathers_gradients() ? Arena::shared : Arena::pageable;
+    offloaded.region =
+        context.planner.reserve(context.separate_memories() ? Arena::host : on_cpu, Space::host,
+                                &MemoryUse::gradients, offloaded.bytes());
   }
 
   /// Takes the squares of this rank's shard again.
@@ -180,18 +189,18 @@ class GradShard : public GradientSink {
   const StatePartition& state_;
   const TileTable& tiles_;
   Mirrored<TileReport> reports_;
-  SegmentArray sums_;
+  /// Of the segments that stay on the device, and of the offloaded ones.
+  std::array<SegmentArray, 2> sums_;
   const Event& released_;
   std::vector<bool> has_sum_;
   bool is_lent_ = false;
 };
 
 /// Sums that the device's kernels can reach, and add to in place.
-class DeviceGradShard final : public GradShard {
+class DeviceGradShard : public GradShard {
  public:
   DeviceGradShard(RankContext& context, const StatePartition& state, const TileTable& tiles)
-      : GradShard(context, state, tiles,
-                  state.gathers_gradients() ? Arena::shared : context.state_arena()) {}
+      : GradShard(context, state, tiles) {}
 
   void receive(std::size_t segment, Range part, const Sources& sources) override {
     ReduceJob job = next_reduction(segment, part, sources);

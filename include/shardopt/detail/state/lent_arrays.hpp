@@ -67,6 +67,7 @@ class LentArrays {
     server_->by_param = std::move(by_param);
     server_->arenas = context.arenas();
     server_->copy = context.device().make_reader(updated_);
+    server_->disk = context.device().disk;
     if (is_served()) context.group().responder().lend(context.number(), server_);
   }
   LentArrays(const LentArrays&) = delete;
@@ -131,6 +132,10 @@ class LentArrays {
                            static_cast<std::size_t>(question.bytes.size()));
       group.wait_until([&] { return (size = group.ask(question, room).result) != Lender::not_yet; },
                        std::chrono::milliseconds(1));
+      if (size == Server::unreadable) {
+        fail<FileError>("rank {} cannot read its state from the file in its offload_path",
+                        group.world_rank(rank));
+      }
       at = question.bytes.end;
     } while (at < bytes.end);
     return size;
@@ -141,10 +146,15 @@ class LentArrays {
   static constexpr std::int64_t bytes_per_answer = std::int64_t{1} << 20U;
 
   struct Server final : Lender {
+    static constexpr std::int64_t unreadable = -2;
     std::int64_t read(const Notice& question, std::vector<std::byte>& bytes) override {
       if (steps != question.steps) return not_yet;
       bytes.resize(static_cast<std::size_t>(question.bytes.size()));
-      return copy_out(question.key, question.bytes, bytes.data());
+      try {
+        return copy_out(question.key, question.bytes, bytes.data());
+      } catch (const FileError&) {
+        return unreadable;
+      }
     }
 
     /// An array that is not there is empty.
@@ -152,7 +162,12 @@ class LentArrays {
       const std::lock_guard lock(mutex);
       const Bytes array = find(key);
       const Range part = bytes.within({0, std::ssize(array)});
-      if (!part.empty()) copy(target, array.data() + part.begin, part.size());
+      if (disk && disk->holds(array.data())) {
+        copy(target, target, 0);  // It waits for the update.
+        disk->read(target, array.data() + part.begin, part.size());
+      } else if (!part.empty()) {
+        copy(target, array.data() + part.begin, part.size());
+      }
       return std::ssize(array);
     }
 
@@ -166,6 +181,7 @@ class LentArrays {
     std::mutex mutex;
     std::vector<Allocation> arenas;
     DeviceReader copy;
+    std::shared_ptr<const DiskArena> disk;
     std::vector<std::vector<Bytes>> by_param;
     Foreign foreign;
     std::map<Key, Bytes> by_key;

@@ -12,27 +12,31 @@ class Mirrored {
  public:
   Mirrored(RankContext& context, std::int64_t count)
       : context_(context),
-        bytes_(count * static_cast<std::int64_t>(sizeof(T))),
-        device_(context.planner.reserve(Arena::device, &MemoryUse::buffers, bytes_)),
+        count_(count),
+        device_(context.planner.reserve(Arena::device, &MemoryUse::buffers, bytes(count))),
         host_(context.separate_memories()
-                  ? context.planner.reserve(Arena::host, &MemoryUse::buffers, bytes_)
+                  ? context.planner.reserve(Arena::host, &MemoryUse::buffers, bytes(count))
                   : device_) {}
 
   [[nodiscard]] T* in(Space space) const {
     return (space == Space::host ? host_ : device_).template data<T>();
   }
 
-  void upload(Stream stream) const { copy(device_, host_, stream); }
-  void download(Stream stream) const { copy(host_, device_, stream); }
+  void upload(Stream stream) const { copy(Space::device, Space::host, {0, count_}, stream); }
+  void download(Stream stream) const { download({0, count_}, stream); }
+  void download(Range part, Stream stream) const { copy(Space::host, Space::device, part, stream); }
 
  private:
-  void copy(Region target, Region source, Stream stream) const {
+  static std::int64_t bytes(std::int64_t count) { return count * std::int64_t{sizeof(T)}; }
+
+  void copy(Space target, Space source, Range part, Stream stream) const {
     if (context_.separate_memories())
-      context_.device().copy(target.data(), source.data(), bytes_, stream);
+      context_.device().copy(in(target) + part.begin, in(source) + part.begin, bytes(part.size()),
+                             stream);
   }
 
   const RankContext& context_;
-  std::int64_t bytes_;
+  std::int64_t count_;
   Region device_;
   Region host_;
 };

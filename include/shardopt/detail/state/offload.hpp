@@ -1,7 +1,8 @@
 #pragma once
 
 // ZeRO-Offload (Ren et al., 2021): the gradient sums and the slots lie in host memory, and the CPU
-// makes the update. Both directions pass through small buffers, a chunk at a time.
+// makes the update. Both directions pass through small buffers, a chunk at a time. The segments
+// that `offload_ratio` leaves on the device go the way of the base classes.
 
 #include <algorithm>
 #include <array>
@@ -25,10 +26,10 @@ inline std::int64_t offload_chunk(const Layout& layout) {
 
 /// Sums are still made on the device, in two alternating buffers. Stream::offload copies them out
 /// during backward, so that no transfer queues behind the host link.
-class HostGradShard final : public GradShard {
+class HostGradShard final : public DeviceGradShard {
  public:
   HostGradShard(RankContext& context, const StatePartition& state, const TileTable& tiles)
-      : GradShard(context, state, tiles, Arena::host),
+      : DeviceGradShard(context, state, tiles),
         chunk_(offload_chunk(context.layout)),
         chunk_bytes_(chunk_ *
                      size_of(context.layout.widest_trained(
@@ -40,6 +41,7 @@ class HostGradShard final : public GradShard {
         ready_{&context.reserve_event(), &context.reserve_event()} {}
 
   void receive(std::size_t segment, Range part, const Sources& sources) override {
+    if (!context_.is_offloaded(segment)) return DeviceGradShard::receive(segment, part, sources);
     DeviceContext& device = context_.device();
     part.in_chunks(chunk_, [&](Range chunk) {
       const std::size_t turn = turns_++ % 2;
@@ -61,17 +63,15 @@ class HostGradShard final : public GradShard {
   }
 
   void all_gather(std::size_t segment) override {
+    if (!context_.is_offloaded(segment)) return DeviceGradShard::all_gather(segment);
     gather_on_host(
         context_, {nullptr, sum_at(segment, 0), bytes(segment, context_.own_shard(segment).size())},
         staging_.data(), chunk_bytes_, Stream::offload);
   }
 
-  void zero(std::byte* sums, std::int64_t bytes) const override {
-    std::fill_n(sums, bytes, std::byte{0});
-  }
-
  protected:
   void measure(std::size_t segment) override {
+    if (!context_.is_offloaded(segment)) return DeviceGradShard::measure(segment);
     const Range own = context_.own_shard(segment);
     Range{0, own.size()}.in_chunks(chunk_, [&](Range chunk) {
       context_.device().copy(staging_.data(), sum_at(segment, own.begin + chunk.begin),
@@ -97,10 +97,10 @@ class HostGradShard final : public GradShard {
 /// The CPU's update is work on Stream::offload, so `step` does not wait for it, and the next
 /// forward pass waits only for the segment that it has got to. The CPU writes new weights into two
 /// alternating buffers, so that one chunk goes back to the device while the next is computed.
-class HostUpdater final : public Updater {
+class HostUpdater final : public DeviceUpdater {
  public:
   HostUpdater(RankContext& context, const Operands& operands)
-      : Updater(context, operands),
+      : DeviceUpdater(context, operands),
         chunk_(offload_chunk(context.layout)),
         computed_(context.reserve_event()) {
     if (context.policies.offloads_weights && !context.has_ema()) return;  // Nothing goes back.
@@ -112,6 +112,7 @@ class HostUpdater final : public Updater {
   }
 
   void start() override {
+    DeviceUpdater::start();
     cpu_.emplace(context_.threads());
     std::int64_t chunks = 0;
     for (const SegmentLayout& segment : context_.layout.segments)
@@ -120,9 +121,13 @@ class HostUpdater final : public Updater {
   }
 
   /// On the calling thread, since the device has nothing to do until it is done.
-  void make_directions() override { launch_directions(*cpu_, Space::host); }
+  void make_directions() override {
+    DeviceUpdater::make_directions();
+    launch_directions(*cpu_, Space::host);
+  }
 
   void update(std::size_t segment, WeightTarget target) override {
+    if (!context_.is_offloaded(segment)) return DeviceUpdater::update(segment, target);
     const Range part = operands_.state.range(segment);
     if (target.space == Space::host) return enqueue({this, segment, part, target.data});
     part.in_chunks(context_.own_shard(segment).size(), [&](Range shard) {
@@ -135,8 +140,14 @@ class HostUpdater final : public Updater {
     });
   }
 
+  void end_step() override {
+    if (!context_.policies.uses_disk) return;
+    run_on_host([](void* disk) { static_cast<DiskState*>(disk)->finish(); }, &disk_);
+  }
+
   /// On the calling thread, since there may be any number of these between two steps.
   void cast_ema(std::size_t segment, std::byte* target) override {
+    if (!context_.is_offloaded(segment)) return DeviceUpdater::cast_ema(segment, target);
     context_.device().synchronize(computed_);
     send_to_device(segment, context_.own_shard(segment), target,
                    [&](Range chunk, const Buffer& buffer) {
@@ -161,13 +172,28 @@ class HostUpdater final : public Updater {
       const Task& task = *static_cast<const Task*>(erased);
       task.updater->launch_update(*task.updater->cpu_, Space::host, task.segment, task.part,
                                   task.weights);
+      task.updater->clear_padding(task);
     }
   };
 
-  /// Stream::update waits for it.
+  /// A buffer has other weights there, which would count towards a quantized run's scale.
+  void clear_padding(const Task& task) const {
+    for (const std::size_t param : context_.layout.segments[task.segment].trainable_params) {
+      const std::int64_t end = context_.layout.params[param].range.end;
+      const Range padding = Range{end, round_up(end, block_elements)}.within(task.part);
+      std::fill_n(task.weights + context_.bytes(task.segment, padding.begin - task.part.begin),
+                  context_.bytes(task.segment, padding.size()), std::byte{0});
+    }
+  }
+
   void enqueue(const Task& task) {
+    run_on_host(Task::run, &(tasks_[enqueued_++ % tasks_.size()] = task));
+  }
+
+  /// Stream::update waits for it.
+  void run_on_host(void (*function)(void*), void* argument) {
     DeviceContext& device = context_.device();
-    device.run_on_host(Task::run, &(tasks_[enqueued_++ % tasks_.size()] = task), Stream::offload);
+    device.run_on_host(function, argument, Stream::offload);
     device.record(computed_, Stream::offload);
     device.wait(Stream::update, computed_);
   }

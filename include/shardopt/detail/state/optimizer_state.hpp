@@ -12,35 +12,37 @@
 
 namespace shardopt::detail {
 
-/// A SlotTable for each rule and type of weight. They share the master weights and the EMA, while a
-/// rule's moments have only what this rank updates of that rule's parameters, end to end.
-class OptimizerState {
+/// A SlotTable for each rule and type of weight, for the segments that are `offloaded` or for the
+/// others. They share the master weights and the EMA, while a rule's moments have only what this
+/// rank updates of that rule's parameters, end to end.
+class SlotTables {
  public:
-  OptimizerState(RankContext& context, const StatePartition& state, const Params& weights)
-      : context_(context), state_(state), origins_(context.layout.params.size()) {
+  SlotTables(RankContext& context, const StatePartition& state, const Params& weights,
+             bool offloaded)
+      : context_(context),
+        state_(state),
+        offloaded_(offloaded),
+        origins_(context.layout.params.size()) {
     std::vector<Slot> masters;
     masters.reserve(all_dtypes.size());
     for (const DType type : all_dtypes) masters.push_back(reserve_master(context, type, weights));
-
     const std::vector<std::int64_t> own = place_moments();
     std::vector<std::vector<Slot>> by_rule;
     for (std::size_t rule = 0; rule < own.size(); ++rule) {
       for (Slot& slot : by_rule.emplace_back(moments_of(rule))) {
         for (const SlotArray& array : slot.codec.arrays(slot.name)) {
-          slot.arrays.push_back(
-              {array, context.planner.reserve(context.state_arena(), &MemoryUse::moments,
-                                              array.bytes(own[rule]))});
+          slot.arrays.push_back({array, context.planner.reserve(arena(), &MemoryUse::moments,
+                                                                array.bytes(own[rule]))});
         }
       }
     }
     if (own.size() > 1) pad_to_fullest_rank(context, footprint(own));
     if (context.has_ema()) {
-      ema_ = &reserve(context, &MemoryUse::ema,
-                      [](const SegmentLayout&) { return size_of(DType::fp32); });
+      const SegmentArray& ema = reserve(context, &MemoryUse::ema,
+                                        [](const SegmentLayout&) { return size_of(DType::fp32); });
       for (std::vector<Slot>& slots : by_rule)
-        slots.push_back({slot::ema, Slot::Role::ema, {}, {{{std::string(slot::ema)}, {}, ema_}}});
+        slots.push_back({slot::ema, Slot::Role::ema, {}, {{{std::string(slot::ema)}, {}, &ema}}});
     }
-
     for (const std::vector<Slot>& rest : by_rule) {
       for (const Slot& master : masters) {
         std::vector<Slot> slots{master};
@@ -55,18 +57,17 @@ class OptimizerState {
                    static_cast<std::size_t>(context_.layout.segment_of(param).type)];
   }
 
-  /// The EMA, from `offset` of a segment's range on.
-  [[nodiscard]] const float* ema(std::size_t segment, std::int64_t offset) const {
-    return reinterpret_cast<const float*>((*ema_)[segment]) +
-           (offset - state_.range(segment).begin);
+ private:
+  [[nodiscard]] Arena arena() const {
+    if (!offloaded_) return Arena::device;
+    return context_.policies.uses_disk ? Arena::disk : Arena::pageable;
   }
 
- private:
   template <class BytesOf>
   const SegmentArray& reserve(RankContext& context, MemoryPlanner::Item item,
                               const BytesOf& bytes_of) {
-    SegmentArray& array = arrays_.emplace_back(state_.array(bytes_of));
-    array.region = context.planner.reserve(context.state_arena(), item, array.bytes());
+    SegmentArray& array = arrays_.emplace_back(state_.array(offloaded_, bytes_of));
+    array.region = context.planner.reserve(arena(), item, array.bytes());
     return array;
   }
 
@@ -74,7 +75,7 @@ class OptimizerState {
   Slot reserve_master(RankContext& context, DType type, const Params& weights) {
     Slot master{slot::master, Slot::Role::master, {.is_split = context.is_lean(type)}};
     bool is_weights = (master.codec.is_split || type == DType::fp32) &&
-                      context.policies.offloads_state == context.policies.offloads_weights;
+                      offloaded_ == context.policies.offloads_weights;
     for (const SlotArray& array : master.codec.arrays(master.name)) {
       Slot::Array& added = master.arrays.emplace_back(Slot::Array{array});
       if (std::exchange(is_weights, false)) {
@@ -103,6 +104,7 @@ class OptimizerState {
   std::vector<std::int64_t> place_moments() {
     std::vector<std::int64_t> elements(context_.groups.rules().size());
     for (std::size_t segment = 0; segment < context_.layout.segments.size(); ++segment) {
+      if (context_.is_offloaded(segment) != offloaded_) continue;
       for (const RuleRun& run : context_.groups.runs(segment)) {
         const Range part = run.range.within(state_.range(segment));
         origins_[run.first_param] = elements[run.rule] - part.begin;
@@ -139,6 +141,7 @@ class OptimizerState {
     std::vector elements(static_cast<std::size_t>(context.shards / state_.shards()),
                          std::vector<std::int64_t>(context.groups.rules().size()));
     for (std::size_t segment = 0; segment < context.layout.segments.size(); ++segment) {
+      if (context.is_offloaded(segment) != offloaded_) continue;
       const std::int64_t size = state_.range(segment).size();
       for (const RuleRun& run : context.groups.runs(segment)) {
         for (std::int64_t at = run.range.begin / size; at * size < run.range.end; ++at) {
@@ -154,18 +157,36 @@ class OptimizerState {
       most.buffers = std::max(most.buffers, use.buffers);
     }
     for (const auto item : {&MemoryUse::moments, &MemoryUse::buffers}) {
-      context.planner.skip(context.state_arena(), context.state_space(), item,
-                           most.*item - own.*item);
+      context.planner.skip(arena(), MemoryPlanner::space_of(arena()), item, most.*item - own.*item);
     }
   }
 
   const RankContext& context_;
   const StatePartition& state_;
+  bool offloaded_;
   /// By parameter.
   std::vector<std::int64_t> origins_;
   std::deque<SegmentArray> arrays_;
-  const SegmentArray* ema_ = nullptr;
   std::vector<SlotTable> tables_;
+};
+
+/// The slots of all trainable parameters.
+class OptimizerState {
+ public:
+  OptimizerState(RankContext& context, const StatePartition& state, const Params& weights)
+      : context_(context),
+        kept_(context, state, weights, false),
+        offloaded_(context, state, weights, true) {}
+
+  [[nodiscard]] const SlotTable& of(std::size_t param) const {
+    return (context_.is_offloaded(context_.layout.params[param].segment) ? offloaded_ : kept_)
+        .of(param);
+  }
+
+ private:
+  const RankContext& context_;
+  SlotTables kept_;
+  SlotTables offloaded_;
 };
 
 }  // namespace shardopt::detail

@@ -14,6 +14,7 @@
 #include "shardopt/detail/comm/together.hpp"
 #include "shardopt/detail/device/cpu/cpu_context.hpp"
 #include "shardopt/detail/device/device_context.hpp"
+#include "shardopt/detail/device/disk_arena.hpp"
 #include "shardopt/detail/layout/engine_config.hpp"
 #include "shardopt/detail/layout/memory_planner.hpp"
 #include "shardopt/detail/state/preflight.hpp"
@@ -70,6 +71,12 @@ class RankContext : public EngineConfig {
     require_same_on_all_ranks(*group_, set_up, describe(*this),
                               "the ranks build different optimizers");
     groups.require_none_empty();
+    if (policies.uses_disk) {
+      together<UsageError>(*group_, set_up, [&] {
+        if (options.offload_path.empty())
+          fail("offload to a disk needs offload_path, a folder for the state");
+      });
+    }
     number_ = group_->number_next_optimizer();
     // Between two barriers, since loading a kernel or allocating may wait for another rank's GPU.
     together<DeviceError>(*group_, set_up, [&] {
@@ -87,6 +94,7 @@ class RankContext : public EngineConfig {
       if (planner.bytes(Arena::pageable) > 0)
         pageable_memory_ = device_->allocate(Space::pageable, planner.bytes(Arena::pageable));
     });
+    if (policies.uses_disk) make_disk_arena(set_up);
     transfers.shared_bytes = planner.bytes(Arena::shared);
     transfers.common_bytes = world_size * planner.bytes(Arena::common);
     // A segment has at most three gathers (trainable, frozen, EMA) and one reduction under way, and
@@ -122,6 +130,12 @@ class RankContext : public EngineConfig {
   [[nodiscard]] ProcessGroup& group() const { return *group_; }
   [[nodiscard]] DeviceContext& device() const { return *device_; }
   [[nodiscard]] Collectives& collectives() const { return *collectives_; }
+  [[nodiscard]] DiskArena& disk() const { return *device_->disk; }
+
+  /// An update cannot throw on the thread that runs it, so its error comes from here.
+  void require_intact_state() const {
+    if (device_->disk) group_->failing_together([&] { disk().require_intact(); });
+  }
   [[nodiscard]] int threads() const {
     return options.threads > 0 ? options.threads : group_->cores();
   }
@@ -149,10 +163,19 @@ class RankContext : public EngineConfig {
   void synchronize(const Call& user_call) const {
     group_->announce(user_call);
     collectives_->synchronize();
+    require_intact_state();
     group_->barrier(user_call);
   }
 
  private:
+  void make_disk_arena(const Call& set_up) {
+    if (planner.bytes(Arena::disk) == 0) return;
+    together<FileError>(*group_, set_up, [&] {
+      device_->disk = std::make_shared<DiskArena>(options.offload_path, planner.bytes(Arena::disk));
+    });
+    planner.place(Arena::disk, disk().start());
+  }
+
   std::shared_ptr<ProcessGroup> group_;
   std::shared_ptr<Connector> connector_;
   std::int64_t number_ = 0;

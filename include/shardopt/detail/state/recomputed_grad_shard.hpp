@@ -32,7 +32,7 @@ class RecomputedGradShard final : public GradShard {
   /// would otherwise plan more state than stage 1.
   RecomputedGradShard(RankContext& context, const StatePartition& state, const TileTable& tiles,
                       const Grads& grads)
-      : GradShard(context, state, tiles, context.state_arena(),
+      : GradShard(context, state, tiles,
                   [&](const SegmentLayout& segment) {
                     return context.shards == 1
                                ? size_of(context.sum_type(segment)) - size_of(grads.type(segment))

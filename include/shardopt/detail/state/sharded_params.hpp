@@ -28,6 +28,9 @@ namespace shardopt::detail {
 /// If all ranks have one memory, their shards lie side by side in it. A lease then gathers nothing,
 /// and only waits until all have updated the segment.
 ///
+/// With Gather::int8, a buffer has room for the quantized blocks after the weights. Those are what
+/// is gathered, and the first lease decodes them all, so that every rank sees the same.
+///
 /// With hybrid sharding a rank also holds its replicas' shards, which it gathers after the update.
 /// A lease then needs only the shard group.
 class ShardedParams final : public Params {
@@ -36,9 +39,15 @@ class ShardedParams final : public Params {
   ShardedParams(RankContext& context, const StatePartition& /*state*/)
       : context_(context),
         on_host_(context.policies.offloads_weights && context.separate_memories()),
-        is_whole_(!on_host_ && !context.options.poison_leases && has_one_memory(context)),
+        is_whole_(!on_host_ && !context.options.poison_leases &&
+                  context.options.gather == Gather::exact && has_one_memory(context)),
         pool_(
-            context, pool_arena(), [](const SegmentLayout& segment) { return segment.shard(); },
+            context, pool_arena(),
+            [&](const SegmentLayout& segment) {
+              const std::int64_t blocks =
+                  context.is_quantized(segment) ? quantized_bytes(segment.shard()) : 0;
+              return segment.shard() + (blocks / size_of(segment.type));
+            },
             std::max(0, context.options.prefetch_depth - 1)),
         order_(context.layout.units.size()),
         segments_(context.layout.segments.size()),
@@ -72,6 +81,7 @@ class ShardedParams final : public Params {
     if (pool_.find(segment) == nullptr) fetch(segment, *pool_.claim(segment, Stream::fetch));
     const BufferPool::Buffer& buffer = pool_.open(segment);
     context_.collectives().await_result(buffer.work, Stream::trainer);
+    decode(segment);
     const std::size_t unit = context_.layout.segments[segment].unit;
     if (buffer.leases == 1 && segment == context_.layout.units[unit].back())
       prefetch(order_.after(unit));
@@ -127,6 +137,7 @@ class ShardedParams final : public Params {
   void invalidate(std::size_t segment) override {
     if (!pool_.is_leased(segment)) return pool_.forget(segment);
     fetch(segment, *pool_.find(segment));
+    decode(segment);
   }
 
  private:
@@ -134,6 +145,8 @@ class ShardedParams final : public Params {
   struct Segment {
     const Event* updated = nullptr;
     Work gather;
+    /// Whether its buffer has only the blocks so far.
+    bool is_encoded = false;
   };
 
   static bool has_one_memory(const EngineConfig& config) {
@@ -206,24 +219,51 @@ class ShardedParams final : public Params {
     context_.collectives().await_result(std::exchange(segments_[segment].gather, {}),
                                         Stream::fetch);
     const SegmentLayout& layout = context_.layout.segments[segment];
-    const std::byte* shard = shards_[segment];
-    std::byte* whole = buffer.data();
+    segments_[segment].is_encoded = context_.is_quantized(layout);
+    std::int64_t before = 0;
     for (const std::int64_t elements : {layout.trainable_shard, layout.frozen_shard}) {
-      const std::int64_t bytes = held_bytes(segment, elements);
-      if (bytes > 0) buffer.work = gather({shard, whole, bytes});
-      shard += bytes;
-      whole += context_.shard_size * bytes;
+      if (elements > 0) buffer.work = gather(layout, buffer, before, elements);
+      before += elements;
     }
   }
 
-  Work gather(AllGather transfer) {
+  /// The range in which one shard has so many elements, and so many `before` them.
+  Work gather(const SegmentLayout& layout, const BufferPool::Buffer& buffer, std::int64_t before,
+              std::int64_t elements) {
+    const std::int64_t member = context_.team(Scope::shard_group).member;
+    const std::int64_t bytes = held_bytes(layout.index, elements);
+    std::byte* whole = buffer.data() + layout.bytes(context_.shards * before);
+    std::byte* shard = shards_[layout.index] + held_bytes(layout.index, before);
     if (on_host_) {  // Each shard crosses the host link once, and goes on from device to device.
-      std::byte* mine =
-          transfer.whole + (context_.team(transfer.scope).member * transfer.shard_bytes);
-      context_.device().copy(mine, transfer.shard, transfer.shard_bytes, Stream::fetch);
-      transfer.shard = mine;
+      context_.device().copy(whole + (member * bytes), shard, bytes, Stream::fetch);
+      shard = whole + (member * bytes);
     }
-    return context_.collectives().start(transfer, Stream::fetch);
+    if (!context_.is_quantized(layout))
+      return context_.collectives().start(AllGather{shard, whole, bytes}, Stream::fetch);
+    const std::int64_t count = context_.replicas * elements / block_elements;
+    QuantizedBlock* all = blocks_in(buffer, layout) + (context_.shards * before / block_elements);
+    QuantizedBlock* own = all + (member * count);
+    context_.device().quantize({shard, layout.type, own, count}, Stream::fetch);
+    return context_.collectives().start(
+        AllGather{reinterpret_cast<std::byte*>(own), reinterpret_cast<std::byte*>(all),
+                  quantized_bytes(count * block_elements)},
+        Stream::fetch);
+  }
+
+  [[nodiscard]] QuantizedBlock* blocks_in(const BufferPool::Buffer& buffer,
+                                          const SegmentLayout& layout) const {
+    return reinterpret_cast<QuantizedBlock*>(buffer.data() +
+                                             layout.bytes(context_.shards * layout.shard()));
+  }
+
+  void decode(std::size_t segment) {
+    if (!std::exchange(segments_[segment].is_encoded, false)) return;
+    const BufferPool::Buffer& buffer = *pool_.find(segment);
+    const SegmentLayout& layout = context_.layout.segments[segment];
+    context_.collectives().await_result(buffer.work, Stream::trainer);
+    context_.device().quantize({buffer.data(), layout.type, blocks_in(buffer, layout),
+                                context_.shards * layout.shard() / block_elements, true},
+                               Stream::trainer);
   }
 
   const RankContext& context_;

@@ -78,10 +78,29 @@ class SlotTable {
             array.value_bytes == 2 ? DType::bf16 : DType::fp32};
   }
 
-  /// Points a job at a run's state, from `offset` of the segment's range on.
-  void bind(UpdateJob& job, const RuleRun& run, std::int64_t offset) const {
+  /// Where an array starts in a DiskState's record of so many elements. With none, where the last
+  /// ends.
+  [[nodiscard]] std::int64_t offset_in_record(const Slot::Array* wanted,
+                                              std::int64_t elements) const {
+    std::int64_t offset = 0;
+    for (const Slot& slot : slots_) {
+      for (const Slot::Array& array : slot.arrays) {
+        if (&array == wanted) return offset;
+        const std::int64_t bytes =
+            array.weights != nullptr ? 0 : round_up(array.bytes(elements), alignment);
+        offset += bytes + MemoryPlanner::gap_after(bytes);
+      }
+    }
+    return offset;
+  }
+
+  /// Points a job at a run's state for `part` of the segment's range. Unless it is null, `record`
+  /// has that.
+  void bind(UpdateJob& job, const RuleRun& run, Range part, std::byte* record) const {
     const auto at = [&](const Slot::Array& array) {
-      return address(array, run.first_param, offset - run.range.begin);
+      if (record != nullptr && array.weights == nullptr)
+        return record + offset_in_record(&array, part.size());
+      return address(array, run.first_param, part.begin - run.range.begin);
     };
     std::size_t moment = 0;
     for (const Slot& slot : slots_) {

@@ -30,11 +30,13 @@ class StatePartition {
   /// How many shards of each segment that is.
   [[nodiscard]] std::int64_t shards() const { return shards_.size(); }
 
-  /// Room for those parts, at `bytes_of(segment_layout)` for each element.
+  /// Room for those parts, at `bytes_of(segment_layout)` for each element: of the segments that are
+  /// `offloaded`, or of the others.
   template <class BytesOf>
-  [[nodiscard]] SegmentArray array(const BytesOf& bytes_of) const {
+  [[nodiscard]] SegmentArray array(bool offloaded, const BytesOf& bytes_of) const {
     return {context_.layout, [&](const SegmentLayout& segment) {
-              return shards() * segment.trainable_shard * bytes_of(segment);
+              const bool is_here = context_.is_offloaded(segment.index) == offloaded;
+              return is_here ? shards() * segment.trainable_shard * bytes_of(segment) : 0;
             }};
   }
 

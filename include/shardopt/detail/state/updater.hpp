@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <vector>
 
+#include "shardopt/detail/state/disk_state.hpp"
 #include "shardopt/detail/state/grad_shard.hpp"
 #include "shardopt/detail/state/mirrored.hpp"
-#include "shardopt/detail/state/optimizer_state.hpp"
 #include "shardopt/detail/state/stage_parts.hpp"
 #include "shardopt/detail/state/tile_table.hpp"
 
@@ -35,7 +35,7 @@ class Updater {
   virtual ~Updater() = default;
 
   /// Once, when the memory has been allocated. Throws UsageError if a rule cannot run.
-  virtual void start() = 0;
+  virtual void start() { disk_.start(); }
 
   /// A trainable parameter's ParamSetting, which the caller writes before `begin_step`.
   [[nodiscard]] std::byte* setting(std::size_t param) const {
@@ -56,8 +56,17 @@ class Updater {
   virtual void update(std::size_t segment, WeightTarget target) = 0;
   /// This rank's shard of the EMA, to the device and in the segment's type.
   virtual void cast_ema(std::size_t segment, std::byte* target) = 0;
-  /// After the last update of a step that takes norms.
-  virtual void request_norms() const {}
+  /// After the last update of a step.
+  virtual void end_step() { disk_.finish(); }
+
+  /// After that, if the step takes norms.
+  void request_norms() const {
+    for (std::size_t segment = 0; segment < context_.layout.segments.size(); ++segment) {
+      if (!context_.is_offloaded(segment))
+        norms_.download(operands_.tiles.find(segment, operands_.state.range(segment)),
+                        Stream::update);
+    }
+  }
 
   [[nodiscard]] const TileNorms& norms(std::int64_t tile) const {
     return norms_.in(Space::host)[tile];
@@ -65,84 +74,103 @@ class Updater {
 
  protected:
   Updater(RankContext& context, const Operands& operands)
-      : context_(context), operands_(operands), norms_(context, operands.tiles.capacity()) {
+      : context_(context),
+        operands_(operands),
+        disk_(context, operands.state, operands.slots),
+        norms_(context, operands.tiles.capacity()) {
     for (const RuleInfo& rule : context.groups.rules())
       settings_.emplace_back(context, std::ssize(context.layout.params) * rule.setting_bytes);
   }
 
-  /// Updates `part` of a segment's range with kernels that run in `space`: one for each run.
+  /// Updates `part` of a segment's range with kernels that run in `space`.
   void launch_update(DeviceContext& device, Space space, std::size_t segment, Range part,
-                     std::byte* weights) const {
+                     std::byte* weights) {
     for (const RuleRun& run : context_.groups.runs(segment)) {
-      const Range own = run.range.within(part);
-      if (own.empty()) continue;
       const RuleInfo& rule = context_.groups.rules()[run.rule];
-      const void* gradient = nullptr;
-      UpdateJob job = job_for(space, segment, run, own, gradient);
-      job.weights = weights + context_.bytes(segment, own.begin - part.begin);
-      if (rule.needs_matrices()) job.gradient_scale = 1;  // The direction has had it.
-      device.update(rule.kernels, job, Stream::update);
+      for_each_job(space, segment, run, part, true, [&](UpdateJob& job, Range own) {
+        job.weights = weights + context_.bytes(segment, own.begin - part.begin);
+        if (rule.needs_matrices()) job.gradient_scale = 1;  // The direction has had it.
+        device.update(rule.kernels, job, Stream::update);
+      });
     }
   }
 
-  /// It is an update in which the sums stand in for the weights.
-  void launch_directions(DeviceContext& device, Space space) const {
+  /// For the segments that are updated in `space`. It is an update in which the sums stand in for
+  /// the weights.
+  void launch_directions(DeviceContext& device, Space space) {
     for (std::size_t segment = 0; segment < context_.layout.segments.size(); ++segment) {
+      if (context_.is_updated_on_host(segment) != (space == Space::host)) continue;
       for (const RuleRun& run : context_.groups.runs(segment)) {
-        const Range own = run.range.within(operands_.state.range(segment));
         const RuleInfo& rule = context_.groups.rules()[run.rule];
-        if (own.empty() || !rule.needs_matrices()) continue;
-        const void* gradient = nullptr;
-        UpdateJob job = job_for(space, segment, run, own, gradient);
-        job.weights = job.master =
-            reinterpret_cast<float*>(operands_.sums.sum_at(segment, own.begin));
-        job.uppers = job.remainders = nullptr;
-        job.weight_type = DType::fp32;
-        job.ema = nullptr;
-        job.norms = nullptr;
-        device.update(rule.direction, job, Stream::update);
+        if (!rule.needs_matrices()) continue;
+        for_each_job(space, segment, run, operands_.state.range(segment), true,
+                     [&](UpdateJob& job, Range own) {
+                       job.weights = job.master =
+                           reinterpret_cast<float*>(operands_.sums.sum_at(segment, own.begin));
+                       job.uppers = job.remainders = nullptr;
+                       job.weight_type = DType::fp32;
+                       job.ema = nullptr;
+                       job.norms = nullptr;
+                       device.update(rule.direction, job, Stream::update);
+                     });
       }
     }
   }
 
-  void launch_cast(DeviceContext& device, std::size_t segment, Range part,
-                   std::byte* target) const {
-    device.add({target, context_.type(segment), operands_.slots.ema(segment, part.begin),
-                DType::fp32, part.size()},
-               Stream::update);
+  void launch_cast(DeviceContext& device, std::size_t segment, Range part, std::byte* target) {
+    for (const RuleRun& run : context_.groups.runs(segment)) {
+      for_each_job(Space::host, segment, run, part, false, [&](const UpdateJob& job, Range own) {
+        device.add({target + context_.bytes(segment, own.begin - part.begin),
+                    context_.type(segment), job.ema, DType::fp32, own.size()},
+                   Stream::update);
+      });
+    }
+    if (context_.is_on_disk(segment)) disk_.finish();
   }
 
   const RankContext& context_;
   Operands operands_;
-  Mirrored<TileNorms> norms_;
+  DiskState disk_;
 
  private:
-  /// But for its `weights`. It points into `room`.
-  [[nodiscard]] UpdateJob job_for(Space space, std::size_t segment, const RuleRun& run, Range part,
-                                  const void*& room) const {
-    const Range tiles = operands_.tiles.find(segment, part);
-    UpdateJob job{.tiles = operands_.tiles.list(tiles, part.begin, space),
-                  .gradient_scale = step_.gradient_scale,
-                  .weight_type = context_.type(segment),
-                  .settings = settings_[run.rule].in(space),
-                  .ema_rate = step_.ema_rate,
-                  .norms = step_.takes_norms ? norms_.in(space) + tiles.begin : nullptr};
-    operands_.sums.bind(job, segment, part.begin, room);
-    operands_.slots.of(run.first_param).bind(job, run, part.begin);
-    return job;
+  /// Calls `visit(job, elements)` for what a run has of `part`: once, or for each record on a disk.
+  /// A job lacks its `weights`.
+  template <class Visitor>
+  void for_each_job(Space space, std::size_t segment, const RuleRun& run, Range part, bool writes,
+                    const Visitor& visit) {
+    const auto launch = [&](Range own, std::byte* record) {
+      const Range tiles = operands_.tiles.find(segment, own);
+      UpdateJob job{.tiles = operands_.tiles.list(tiles, own.begin, space),
+                    .gradient_scale = step_.gradient_scale,
+                    .weight_type = context_.type(segment),
+                    .settings = settings_[run.rule].in(space),
+                    .ema_rate = step_.ema_rate,
+                    .norms = step_.takes_norms ? norms_.in(space) + tiles.begin : nullptr};
+      const void* gradient = nullptr;
+      operands_.sums.bind(job, segment, own.begin, gradient);
+      operands_.slots.of(run.first_param).bind(job, run, own, record);
+      visit(job, own);
+    };
+    const Range own = run.range.within(part);
+    if (own.empty()) return;
+    context_.is_on_disk(segment) ? disk_.stream(segment, own, writes, launch)
+                                 : launch(own, nullptr);
   }
 
+  Mirrored<TileNorms> norms_;
   /// By rule, and in each by parameter.
   std::vector<Mirrored<std::byte>> settings_;
   Step step_;
 };
 
 /// For state that the device's kernels can reach, and update in place.
-class DeviceUpdater final : public Updater {
+class DeviceUpdater : public Updater {
  public:
   DeviceUpdater(RankContext& context, const Operands& operands) : Updater(context, operands) {}
 
   void start() override {
+    Updater::start();
+    if (context_.policies.offloads_state && context_.options.offload_ratio == 1) return;
     for (const RuleInfo& rule : context_.groups.rules()) context_.device().require_kernel(rule);
   }
 
@@ -156,8 +184,6 @@ class DeviceUpdater final : public Updater {
   void cast_ema(std::size_t segment, std::byte* target) override {
     launch_cast(context_.device(), segment, context_.own_shard(segment), target);
   }
-
-  void request_norms() const override { norms_.download(Stream::update); }
 };
 
 }  // namespace shardopt::detail

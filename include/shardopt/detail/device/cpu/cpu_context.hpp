@@ -51,6 +51,12 @@ class CpuContext final : public DeviceContext {
               [&](Range elements) { cpu_kernels::add(job, elements); });
   }
 
+  void quantize(const QuantizeJob& job, Stream /*stream*/) override {
+    const DefaultFloatMode ieee;
+    pool_.run(job.count, tiles_per_batch * tile_elements / block_elements,
+              [&](Range blocks) { cpu_kernels::quantize(job, blocks); });
+  }
+
   void reduce(const ReduceJob& job, Stream /*stream*/) override {
     const DefaultFloatMode ieee;
     pool_.run(job.tiles.size, tiles_per_batch,

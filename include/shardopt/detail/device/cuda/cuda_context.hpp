@@ -31,7 +31,8 @@ class CudaContext final : public DeviceContext {
     // NVTX's own first use races with another thread's.
     [[maybe_unused]] static const bool has_nvtx = (nvtxInitialize(nullptr), true);
     const OnDevice current(index_);
-    for (const auto load : {load_reduce_kernels, load_add_kernels, load_normalize_kernel})
+    for (const auto load :
+         {load_reduce_kernels, load_add_kernels, load_normalize_kernel, load_quantize_kernels})
       check(load(), "loading the kernels");
     // Other ranks wait for the transfers, so those must not queue behind this rank's compute.
     for (const Stream stream : own_streams)
@@ -160,6 +161,11 @@ class CudaContext final : public DeviceContext {
   void add(const AddJob& job, Stream stream) override {
     const OnDevice current(index_);
     check(launch_add(job, of(stream)), "launching the gradient sum");
+  }
+
+  void quantize(const QuantizeJob& job, Stream stream) override {
+    const OnDevice current(index_);
+    check(launch_quantize(job, of(stream)), "launching the quantization");
   }
 
   void reduce(const ReduceJob& job, Stream stream) override {

@@ -6,6 +6,7 @@
 
 #include "shardopt/detail/ops/jobs.hpp"
 #include "shardopt/detail/ops/matrix_jobs.hpp"
+#include "shardopt/detail/ops/quantize.hpp"
 
 namespace shardopt::detail::gpu {
 
@@ -15,12 +16,14 @@ namespace shardopt::detail::gpu {
                                         int max_blocks = 0);
 
 [[nodiscard]] cudaError_t launch_add(const AddJob& job, cudaStream_t stream);
+[[nodiscard]] cudaError_t launch_quantize(const QuantizeJob& job, cudaStream_t stream);
 [[nodiscard]] cudaError_t launch_normalize(const NormalizeJob& job, cudaStream_t stream);
 
 // CUDA loads a kernel at its first launch, and may wait for the GPU to be idle. That can be never,
 // while an NCCL kernel waits for this thread. These load all kernels onto the current GPU now.
 [[nodiscard]] cudaError_t load_reduce_kernels();
 [[nodiscard]] cudaError_t load_add_kernels();
+[[nodiscard]] cudaError_t load_quantize_kernels();
 [[nodiscard]] cudaError_t load_normalize_kernel();
 
 /// Fills the tables of kernels of the library's own rules.
