@@ -45,13 +45,17 @@ def _chunks(tensor: ShardedTensor) -> list[ChunkStorageMetadata]:
             f"torch.distributed.checkpoint got a view of '{tensor.source.name}'. Clone it"
         )
     own = tensor.source.partition.own
+    dimension, first, _ = tensor.source.cut or (0, 0, 0)
     return [
-        ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+        ChunkStorageMetadata(
+            torch.Size(each + first * (axis == dimension) for axis, each in enumerate(offsets)),
+            torch.Size(sizes),
+        )
         for offsets, sizes in boxes(tuple(tensor.shape), own.start, own.stop)
     ]
 
 
-def write_items(tensor: ShardedTensor, name: str) -> list[WriteItem]:
+def write_items(tensor: ShardedTensor, name: str, shape: torch.Size) -> list[WriteItem]:
     """Collective. It waits for the last update, which the threads that write must not."""
     with plain_tensors():
         tensor.source.take_exposed()
@@ -61,7 +65,7 @@ def write_items(tensor: ShardedTensor, name: str) -> list[WriteItem]:
         WriteItem(
             MetadataIndex(name, chunk.offsets),
             WriteItemType.SHARD,
-            tensor_data=TensorWriteData(chunk, TensorProperties(tensor.dtype), tensor.shape),
+            tensor_data=TensorWriteData(chunk, TensorProperties(tensor.dtype), shape),
         )
         for chunk in _chunks(tensor)
     ]

@@ -13,6 +13,7 @@ from torch.optim.optimizer import (
 )
 
 from shardopt import _native
+from shardopt._settings import Settings
 from shardopt._torch_private import current_stream, plain_tensors
 
 if TYPE_CHECKING:
@@ -30,9 +31,10 @@ class Engine:
     _unpublished: ClassVar[dict["Engine", None]] = {}
     _counts: ClassVar[Counter[_native.Ranks]] = Counter()
 
-    def __init__(self, ranks: _native.Ranks, stage: int, device: torch.device) -> None:
+    def __init__(self, ranks: _native.Ranks, settings: Settings, device: torch.device) -> None:
         self.ranks = ranks
-        self.stage = stage
+        self.stage = settings.stage
+        self.is_quantizing = settings.options.gather != "exact"
         self.device = device
         Engine._counts[ranks] += 1
         #: The same on all ranks.

@@ -12,9 +12,9 @@ from torch.utils.dlpack import from_dlpack
 from shardopt._engine import checksum, on_any_rank
 from shardopt._model import ShardedModel
 from shardopt._native import UsageError
-from shardopt._parameter import KEY
+from shardopt._parameter import ordinary_attributes
 from shardopt._params import Param
-from shardopt._torch_private import as_parameter, own_parameters, plain_tensors
+from shardopt._torch_private import as_parameter, is_dtensor, own_parameters, plain_tensors
 from shardopt._units import walk
 
 
@@ -22,6 +22,8 @@ from shardopt._units import walk
 def gathered(model: ShardedModel, ema: bool) -> Iterator[None]:
     model.require_ready("gathered")
     model.require_values()
+    if any(is_dtensor(each.tensor) for each in model.params):
+        raise UsageError("gathered cannot undo tensor parallelism. Use each DTensor's full_tensor")
     engine = model.engine
     engine.ranks.barrier("gathered with ema" if ema else "gathered")
     engine.shows_ema = ema
@@ -91,7 +93,7 @@ def showing(
 def _stand_in(param: Param, values: torch.Tensor) -> nn.Parameter:
     with plain_tensors():
         stand_in: nn.Parameter = as_parameter(param.kind, values, values.is_floating_point())
-    vars(stand_in).update({key: each for key, each in vars(param.tensor).items() if key != KEY})
+    vars(stand_in).update(ordinary_attributes(param.tensor))
     if stand_in.requires_grad:
         stand_in.register_post_accumulate_grad_hook(functools.partial(_pass_on, weakref.ref(param)))
     stand_in.requires_grad_(param.tensor.requires_grad)

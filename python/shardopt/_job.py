@@ -27,15 +27,17 @@ _VARIABLES = {
     "gradient_clipping": "ACCELERATE_GRADIENT_CLIPPING",
     "offload_optimizer_device": "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE",
     "offload_param_device": "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE",
+    "offload_optimizer_nvme_path": "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_NVME_PATH",
+    "offload_param_nvme_path": "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_NVME_PATH",
     "zero3_init_flag": "ACCELERATE_DEEPSPEED_ZERO3_INIT",
 }
-_PLACING: tuple[str, ...] = ("stage", "offload", "shard_size")
+_PLACING: tuple[str, ...] = ("stage", "offload", "offload_path", "shard_size")
 _launcher_config: ConfigSource | None = None
 _timeout = 1800.0
 has_sharded = False
 has_optimizer = False
 _optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
-#: At stage 3, the `stage`, `offload` and `shard_size` by which `from_pretrained` shards.
+#: At stage 3, the settings by which `from_pretrained` shards.
 loading: dict[str, Any] | None = None
 
 
@@ -226,6 +228,7 @@ def report(model: ShardedModel, settings: Settings) -> None:
     choices = [f"stage {settings.stage} on {engine.ranks.size} {engine.device.type} ranks"]
     choices += [f"shard size {options.shard_size}"] if options.shard_size else []
     choices += [f"offload {settings.offload}"] if settings.offload != "none" else []
+    choices += [f"{options.gather} gathers"] if engine.is_quantizing else []
     if model.has_optimizer:
         choices += [settings.precision, f"accumulation {options.accumulation_steps}"]
         choices += [
@@ -235,8 +238,9 @@ def report(model: ShardedModel, settings: Settings) -> None:
         ]
     source = settings.written("stage")
     say(f"  {', '.join(choices)}" + (f" (stage from {source[1]})" if source else ""))
-    on_device, on_host, _ = engine.native.memory()
+    on_device, on_host, _, on_disk = engine.native.memory()
     offloaded = f", and {on_host / 2**20:,.1f} MiB on its host" if on_host else ""
+    offloaded += f", and {on_disk / 2**20:,.1f} MiB in {options.offload_path}" if on_disk else ""
     say(f"  each rank holds {on_device / 2**20:,.1f} MiB{offloaded}, besides activations")
 
 

@@ -4,18 +4,19 @@ So a model may change after `shard`: a weight is unfrozen, a head replaced or a 
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
-from shardopt import _groups, _native
+from shardopt import _groups, _mesh, _native
 from shardopt._native import UsageError
 from shardopt._params import Param
 from shardopt._settings import Settings
 from shardopt._sources import Owned, Slot, in_partition
-from shardopt._torch_private import own_parameters
+from shardopt._torch_private import is_dtensor, local_of, own_parameters
 from shardopt._units import Division, ParamSpec
 
 TYPES = {
@@ -39,7 +40,9 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
 @contextlib.contextmanager
 def leaving_gpu(tensors: list[nn.Parameter]) -> Iterator[None]:
     """Makes room for the engine, which takes values from the host. They return if it fails."""
-    homes = {tensor: tensor.device for tensor in tensors if tensor.is_cuda}
+    homes = {
+        tensor: tensor.device for tensor in tensors if tensor.is_cuda and not is_dtensor(tensor)
+    }
     try:
         for tensor in homes:
             tensor.data = tensor.data.cpu()
@@ -55,7 +58,7 @@ def is_left_to_autocast(spec: ParamSpec) -> bool:
 
     A wrong answer costs time and changes no value, since each use is checked.
     """
-    return all(_is_stock_layer(module) for module in spec.owners)
+    return not is_dtensor(spec.tensor) and all(map(_is_stock_layer, spec.owners))
 
 
 def _is_stock_layer(module: nn.Module) -> bool:
@@ -79,7 +82,7 @@ class Plan:
     def require_usable(self, tensors: list[nn.Parameter]) -> None:
         """As the engine will, but before the model has lost any."""
         for tensor in tensors:
-            dtype, values = self.shown_dtypes[tensor], tensor.detach()
+            dtype, values = self.shown_dtypes[tensor], local_of(tensor).detach()
             if tensor.is_meta or not dtype.is_floating_point or _fits(values, dtype):
                 continue
             is_mask = tensor not in self.group_of and _fits(
@@ -90,7 +93,7 @@ class Plan:
                 raise UsageError(f"'{name}' has a value that is not finite in {dtype}")
 
     def make_engine(
-        self, ranks: _native.Ranks, settings: Settings, stream: int
+        self, ranks: _native.Ranks, parts: _native.Ranks | None, settings: Settings, stream: int
     ) -> _native.Optimizer:
         """Collective."""
         division, options = self.division, settings.options
@@ -112,20 +115,35 @@ class Plan:
             shown = self.shown_dtypes[tensor]
             specs.append(
                 (
-                    *(unit_index[spec.chain[-1]], spec.names, tensor.shape),
+                    *(unit_index[spec.chain[-1]], spec.names, local_of(tensor).shape),
                     *(TYPES[shown], shown != tensor.dtype, self.group_of.get(tensor)),
                     *(group.get("row_blocks", 1), group.get("row_splits", [])),
+                    _mesh.slice_of(tensor),
                 )
             )
         names = [unit.name for unit in division.units]
         policies = settings.stage, settings.precision, settings.offload
         return _native.Optimizer.make(
-            ranks, names, specs, native_groups, options, *policies, stream
+            ranks, parts, names, specs, native_groups, options, *policies, stream
         )
 
 
 def _fits(values: torch.Tensor, dtype: torch.dtype) -> bool:
     return bool(torch.stack(values.aminmax()).to(dtype).isfinite().all())
+
+
+class _Earlier(Owned):
+    """A slot of an engine, read only when it is needed. All of them may not fit in memory."""
+
+    def __init__(self, slot: Slot) -> None:
+        slot.engine.wait(slot.name)
+        super().__init__(slot, torch.empty(0, dtype=torch.float32, device="cpu"))
+        self._read = functools.partial(slot.engine.native.read_shard, slot.param.index, slot.slot)
+
+    def local(self) -> torch.Tensor:
+        values = self._local.new_empty(self.partition.own.stop - self.partition.own.start)
+        self._read(values)
+        return values
 
 
 @dataclass
@@ -138,16 +156,13 @@ class Held:
 
     @staticmethod
     def of(param: Param, has_ema: bool) -> "Held":
-        held = Held(param.index)
-        for name in _slot_names(param, has_ema) if param.engine.native.is_set(param.index) else ():
-            slot = Slot(param, name)
-            held.slots[name] = Owned(slot, slot.stored())
-        return held
+        names = _slot_names(param, has_ema) if param.engine.native.is_set(param.index) else ()
+        return Held(param.index, {name: _Earlier(Slot(param, name)) for name in names})
 
     @staticmethod
     def weight_of(param: Param) -> "Held":
-        slot, is_set = Slot(param, "master"), param.engine.native.is_set(param.index)
-        return Held(None, {"master": Owned(slot, slot.stored())} if is_set else {})
+        is_set = param.engine.native.is_set(param.index)
+        return Held(None, {"master": _Earlier(Slot(param, "master"))} if is_set else {})
 
     def restore(self, param: Param, has_ema: bool) -> None:
         """Collective. The engine must then publish the master, if there is one."""

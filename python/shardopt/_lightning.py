@@ -35,6 +35,8 @@ class Sharding:
         stage: int | None = None,
         *,
         offload: str | None = None,
+        offload_path: str | None = None,
+        gather: str | None = None,
         shard_size: int | None = None,
         config: ConfigSource | None = None,
         ema: float | Mapping[str, Any] | None = None,
@@ -47,6 +49,7 @@ class Sharding:
         super().__init__(**kwargs)
         self.config = config
         self._given = {"stage": stage, "offload": offload, "shard_size": shard_size}
+        self._given |= {"offload_path": offload_path, "gather": gather}
         self._extras = {"ema": ema, "units": units}
 
     def _configure_launcher(self: Any) -> None:
@@ -174,10 +177,11 @@ def stand_in(package: ModuleType) -> None:
 def _config_of(values: Mapping[str, Any]) -> dict[str, Any]:
     """The other arguments tune DeepSpeed's buffers, and change no result."""
     zero = {"stage": values["stage"] if values["zero_optimization"] else 0}
+    path = {"nvme_path": values["nvme_path"]}
     if values["offload_optimizer"]:
-        zero["offload_optimizer"] = {"device": values["offload_optimizer_device"]}
+        zero["offload_optimizer"] = {"device": values["offload_optimizer_device"]} | path
     if values["offload_parameters"]:
-        zero["offload_param"] = {"device": values["offload_params_device"]}
+        zero["offload_param"] = {"device": values["offload_params_device"]} | path
     return {"zero_optimization": zero}
 
 

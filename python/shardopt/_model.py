@@ -22,7 +22,7 @@ from shardopt._params import Param, Unit
 from shardopt._passes import Entry, Passes
 from shardopt._settings import Settings
 from shardopt._tensor import ShardedTensor
-from shardopt._torch_private import own_parameters, plain_tensors
+from shardopt._torch_private import is_dtensor, local_of, own_parameters, plain_tensors
 from shardopt._units import divide, is_shardable, walk
 
 
@@ -36,11 +36,12 @@ class ShardedModel:
         ranks: _native.Ranks,
         device: torch.device,
         expects_gradients: bool = True,
+        parts: _native.Ranks | None = None,
     ) -> None:
         """Collective, and `take_buffers` must follow. Rank 0's weights win.
 
         A group with no "rule" has no kernel. Parameters that another model has sharded move here,
-        which ends that one.
+        which ends that one. `parts` are the ranks of the `DTensor`s' mesh.
         """
         self.roots = roots
         #: False while no optimizer has it, so that `shard` may take it over.
@@ -50,7 +51,8 @@ class ShardedModel:
         self._has_ended = False
         self._expects_gradients = expects_gradients
         self.settings = settings
-        self.engine = Engine(ranks, settings.stage, device)
+        self.engine = Engine(ranks, settings, device)
+        self._parts = parts
         self.passes = Passes(self, self.engine, settings.autocast)
         self.gradients = Gradients(self.engine, settings.options.accumulation_steps)
         self.passes.gradients = self.gradients
@@ -168,13 +170,13 @@ class ShardedModel:
         for each in [self, *others] if self.params else others:
             each.engine.native.wait_for_save()
         with leaving_gpu(new):
-            native = plan.make_engine(ranks, self.settings, engine.stream)
+            native = plan.make_engine(ranks, self._parts, self.settings, engine.stream)
 
         self.gradients.set_aside(self.params)
         self.gradients.follow_drops()
         held = {}
         for param in self.params:
-            if param.tensor in specs and param.tensor.shape == param.shape:
+            if param.tensor in specs and local_of(param.tensor).shape == param.shape:
                 held[param.tensor] = Held.of(param, has_ema)
             elif not param.is_released:
                 _release(param)
@@ -241,8 +243,8 @@ class ShardedModel:
         self.params = []
         for index, (tensor, param_spec) in enumerate(plan.division.params.items()):
             if has_values.get(tensor):
-                native.set_weight(index, on_host(tensor) if is_root else None, False)
-            param = param_of(tensor) or Param(tensor, param_spec.names, self.passes)
+                native.set_weight(index, on_host(local_of(tensor)) if is_root else None, False)
+            param = param_of(tensor) or _kind_for(tensor)(tensor, param_spec.names, self.passes)
             param.names, unit = param_spec.names, self.units[param_spec.chain[-1].module]
             param.bind(index, unit, tensor in plan.group_of, plan.shown_dtypes[tensor])
             unit.params.append(param)
@@ -401,8 +403,9 @@ class ShardedModel:
 
     def set_weight(self, param: Param, values: torch.Tensor | None, keep_ema: bool = False) -> None:
         ranks = self.engine.ranks
-        if isinstance(values, ShardedTensor) or param_of(values):
-            values = values.detach().whole()  # type: ignore[union-attr]
+        values = None if values is None else param.unwrap(values.detach())
+        if isinstance(values, ShardedTensor):
+            values = values.whole()
         with together(ranks, "set_weight"):
             if ranks.rank == 0 and (values is None or values.shape != param.shape):
                 given = "nothing" if values is None else list(values.shape)
@@ -425,6 +428,14 @@ def owners_of(modules: Iterable[nn.Module]) -> list[ShardedModel]:
     return [each for each in dict.fromkeys(owners) if each is not None]
 
 
+def _kind_for(tensor: nn.Parameter) -> type[Param]:
+    if not is_dtensor(tensor):
+        return Param
+    from shardopt._sliced import SlicedParam  # It imports DTensor, which takes a second.
+
+    return SlicedParam
+
+
 def _release(param: Param) -> None:
     """One that never had values becomes empty."""
     if param.engine.native.is_set(param.index):
@@ -441,7 +452,7 @@ def _require_own(plan: Plan, model: ShardedModel) -> None:
             if owner is not model and owner.has_optimizer:
                 raise UsageError(f"'{name}' is sharded already")
         elif not tensor.is_meta:
-            other = starts.setdefault((tensor.device, tensor.data_ptr()), name)
+            other = starts.setdefault((tensor.device, local_of(tensor).data_ptr()), name)
             if other != name:
                 raise UsageError(
                     f"'{other}' and '{name}' share their memory, and would come apart. "

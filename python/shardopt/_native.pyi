@@ -87,6 +87,9 @@ class Options:
     max_open_leases: int
     keep_gathered: int
     prefetch_depth: int
+    offload_path: str
+    offload_ratio: float
+    gather: str
     def scheduled_rate(self, step: int, lr: float, is_muon: bool, /) -> float: ...
 
 class Config:
@@ -143,6 +146,7 @@ class Optimizer:
     @staticmethod
     def make(
         ranks: Ranks,
+        parts: Ranks | None,
         units: Sequence[str],
         params: Sequence[tuple[Any, ...]],
         groups: Mapping[int, ParamGroup],
@@ -188,7 +192,7 @@ class Optimizer:
     def weight_norm(self, param: int, /) -> float: ...
     def update_norm(self, param: int, /) -> float: ...
     def timings(self) -> tuple[float, float, float, float]: ...
-    def memory(self) -> tuple[int, int, str]: ...
+    def memory(self) -> tuple[int, int, str, int]: ...
     def use_buffers(
         self, read: Callable[[], _Buffers], write: Callable[[_Buffers], None], /
     ) -> None: ...

@@ -78,6 +78,7 @@ class Memory(NamedTuple):
     device_bytes: int
     host_bytes: int
     table: str
+    disk_bytes: int = 0
 
     def __str__(self) -> str:
         return self.table
@@ -292,7 +293,7 @@ class Optimizer(torch.optim.Optimizer):
     def master_weight(self, param: str | nn.Parameter) -> torch.Tensor:
         """A whole fp32 copy on the CPU."""
         if (written := (found := self._model.find(param)).weight.private) is not None:
-            return written.to(torch.float32, copy=True).view(found.shape)
+            return found.joined(written.to(torch.float32, copy=True).view(found.shape))
         return self._whole(_native.Optimizer.master_weight, param)
 
     def ema_weight(self, param: str | nn.Parameter) -> torch.Tensor:
@@ -314,7 +315,8 @@ class Optimizer(torch.optim.Optimizer):
     def _whole(self, read: Any, param: str | nn.Parameter, *arguments: str) -> torch.Tensor:
         if not self._model.passes.is_gathered and not self._model.passes.is_running:
             self._model.refresh()
-        return from_dlpack(read(self._engine, self._model.find(param).index, *arguments))
+        found = self._model.find(param)
+        return found.joined(from_dlpack(read(self._engine, found.index, *arguments)))
 
     def set_weight(
         self, param: str | nn.Parameter, values: torch.Tensor | None, *, keep_ema: bool = False
@@ -563,15 +565,20 @@ class Optimizer(torch.optim.Optimizer):
 
     def grad_norm(self, param: str | nn.Parameter) -> float:
         """Local. From the last step, which must have had `tensor_norms=True`. Before clipping."""
-        return self._engine.grad_norm(self._model.find(param).index)
+        return self._engine.grad_norm(self._index_for_norm(param))
 
     def weight_norm(self, param: str | nn.Parameter) -> float:
         """Local. The norm of a weight after the last step, which must have had `tensor_norms`."""
-        return self._engine.weight_norm(self._model.find(param).index)
+        return self._engine.weight_norm(self._index_for_norm(param))
 
     def update_norm(self, param: str | nn.Parameter) -> float:
         """Local. The norm of what the last step added to a weight. It needs `tensor_norms`."""
-        return self._engine.update_norm(self._model.find(param).index)
+        return self._engine.update_norm(self._index_for_norm(param))
+
+    def _index_for_norm(self, param: str | nn.Parameter) -> int:
+        if (found := self._model.find(param)).cut is not None:
+            raise UsageError(f"'{found.name}' is a DTensor, of which a rank knows only one slice")
+        return found.index
 
     def timings(self) -> Timings:
         """Local. Where this rank waited in the last step."""

@@ -72,7 +72,7 @@ class Tracked(torch.Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
-            name = _name_of(function)
+            name = name_of(function)
             if name == "dtype" and cls.is_narrow:
                 return torch.float32
             if _is_traceable(function, name, types, args, kwargs):
@@ -106,7 +106,7 @@ def param_of(tensor: object) -> "Param | None":
     return vars(tensor).get(KEY) if isinstance(tensor, torch.Tensor) else None
 
 
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     name: str = getattr(function, "__name__", "")
     return function.__self__.__name__ if name == "__get__" else name
 
@@ -144,16 +144,16 @@ def _is_rounded(name: str, device: str) -> bool:
     return name in _AUTOCAST and torch.is_autocast_enabled(device)
 
 
-def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
+def tensors_in(values: Any) -> Iterator[torch.Tensor]:
     for each in values:
         if isinstance(each, torch.Tensor):
             yield each
         elif isinstance(each, list | tuple):
-            yield from _tensors_in(each)
+            yield from tensors_in(each)
 
 
 def _tracked_in(args: Any, kwargs: dict[str, Any]) -> list[Tracked]:
-    return [each for each in _tensors_in((*args, *kwargs.values())) if isinstance(each, Tracked)]
+    return [each for each in tensors_in((*args, *kwargs.values())) if isinstance(each, Tracked)]
 
 
 def _require_no_statistics(name: str, args: Any) -> None:
@@ -167,7 +167,7 @@ def _require_no_statistics(name: str, args: Any) -> None:
 
 @torch.compiler.disable(reason="shardopt gathers a weight for this use")  # type: ignore[untyped-decorator]
 def _use(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name = _name_of(function)
+    name = name_of(function)
     with without_subclass_hooks():
         if name == "__set__" or name == "__delete__":
             return _set(function, *args)
@@ -183,7 +183,7 @@ def _use(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         ours = _tracked_in(args, kwargs)
         if kwargs.get("training") or kwargs.get("use_input_stats"):
             _require_no_statistics(name, args)
-        if written := _written(function, name, args, kwargs):
+        if written := written_in(function, name, args, kwargs, Tracked):
             return _write(function, name, args, kwargs, written)
         if all(_is_in_lease(vars(each)[KEY], name) for each in ours):
             return _use_lease(function, name, args, kwargs, ours)
@@ -204,7 +204,7 @@ def _use_lease(function: Any, name: str, args: Any, kwargs: Any, ours: list[Trac
     for param in params:
         param.engine.follow_stream()
     result = _direct.call(function, args, kwargs, params)
-    for output in _tensors_in([result]):
+    for output in tensors_in([result]):
         base = next((each for each in ours if private.is_alias_of(output, each)), None)
         if base is None:
             for passes in {each.passes for each in params}:
@@ -229,8 +229,12 @@ def _ordinary(tensor: torch.Tensor) -> torch.Tensor:
         if tensor is not param.tensor:
             return values.requires_grad_(tensor.requires_grad)
         ordinary: nn.Parameter = private.as_parameter(param.kind, values, tensor.requires_grad)
-    vars(ordinary).update({key: value for key, value in vars(tensor).items() if key != KEY})
+    vars(ordinary).update(ordinary_attributes(tensor))
     return ordinary
+
+
+def ordinary_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    return {key: value for key, value in vars(tensor).items() if not key.startswith(KEY)}
 
 
 class _Gathered(torch.autograd.Function):
@@ -265,7 +269,7 @@ def _use_masters(function: Any, name: str, args: Any, kwargs: dict[str, Any]) ->
 
     has_data = any(
         each.dim() > 0 and not isinstance(each, Tracked | ShardedTensor)
-        for each in _tensors_in((*args, *kwargs.values()))
+        for each in tensors_in((*args, *kwargs.values()))
     )
 
     copies: list[torch.Tensor] = []
@@ -289,7 +293,7 @@ def _use_masters(function: Any, name: str, args: Any, kwargs: dict[str, Any]) ->
     result = given[0].detach() if name == "data" else function(*given, **named)
 
     # A view must not be of a copy, where a write would be lost.
-    view = next(_tensors_in([result]), None)
+    view = next(tensors_in([result]), None)
     if view is None or not any(private.is_alias_of(view, each) for each in copies):
         return result
     if view.requires_grad:
@@ -298,7 +302,10 @@ def _use_masters(function: Any, name: str, args: Any, kwargs: dict[str, Any]) ->
     return function(*given, **named)
 
 
-def _written(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Tracked]:
+def written_in(
+    function: Any, name: str, args: Any, kwargs: dict[str, Any], kind: type
+) -> list[Any]:
+    """The arguments of that class which a call changes in place."""
     if operators := private.operators_of(function):
         targets: list[Any] = [private.written_arguments(each, args, kwargs) for each in operators]
     elif not _may_write(name, kwargs):
@@ -309,7 +316,7 @@ def _written(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> lis
         targets = [args[1]]
     else:
         targets = [args[0] if args else kwargs.get("tensor")]
-    return [each for each in _tensors_in(targets) if isinstance(each, Tracked)]
+    return [each for each in tensors_in(targets) if isinstance(each, kind)]
 
 
 def _write(function: Any, name: str, args: Any, kwargs: Any, written: list[Tracked]) -> Any:

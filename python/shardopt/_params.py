@@ -17,6 +17,7 @@ from shardopt._sources import Owned, Partition, Weight
 from shardopt._torch_private import plain_tensors, without_subclass_hooks
 
 if TYPE_CHECKING:
+    from shardopt._mesh import Slice
     from shardopt._passes import Passes
 
 
@@ -36,7 +37,9 @@ class Param:
         self.passes = passes
         self.engine = passes.engine
         self.kind = type(tensor)
+        #: Of what the engine has, which for a `DTensor` is this rank's slice.
         self.shape = tensor.shape
+        self.cut: Slice | None = None
         self.dtype = tensor.dtype
         self.shown_dtype = tensor.dtype
         #: Whether the engine has room for its gradient.
@@ -73,6 +76,23 @@ class Param:
     def is_narrow(self) -> bool:
         return self.shown_dtype != self.dtype
 
+    @property
+    def is_rounded(self) -> bool:
+        """Whether its lease is less exact than the user's tensor."""
+        return self.is_narrow or (self.engine.is_quantizing and self.shown_dtype.itemsize == 2)
+
+    # Between the user's tensors and those of `shape`. Only a `DTensor` has two kinds.
+
+    def wrap(self, local: torch.Tensor) -> torch.Tensor:
+        return local
+
+    def unwrap(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def joined(self, local: torch.Tensor) -> torch.Tensor:
+        """Collective over the mesh. An ordinary, whole tensor."""
+        return local
+
     # Joining and leaving the engine.
 
     def bind(self, index: int, unit: "Unit", is_trained: bool, shown_dtype: torch.dtype) -> None:
@@ -99,23 +119,33 @@ class Param:
             gradient, tensor.grad = tensor.grad, None
             empty = torch.empty(0, dtype=self.shown_dtype, device=device)
             empty.set_(self._storage, 0, self.shape)  # type: ignore[call-overload]
-            if tensor.is_meta:
-                attributes = dict(vars(tensor))
-                torch.utils.swap_tensors(
-                    tensor, private.as_parameter(self.kind, empty, tensor.requires_grad)
-                )
-                vars(tensor).update(attributes)
-            else:
-                tensor.data = empty
+            self._show_storage(empty)
             vars(tensor)[KEY] = self
             if gradient is not None:
-                self.add_gradient(gradient)
+                self.add_gradient(self.unwrap(gradient))
             if is_first and tensor.is_floating_point():  # It may be unfrozen later.
                 requires_grad = tensor.requires_grad
                 self._hook = tensor.requires_grad_().register_post_accumulate_grad_hook(
                     functools.partial(_on_gradient, weakref.ref(self))
                 )
                 tensor.requires_grad_(requires_grad)
+
+    def _show_storage(self, empty: torch.Tensor) -> None:
+        if self.tensor.is_meta:
+            self._swap_in(private.as_parameter(self.kind, empty, self.tensor.requires_grad))
+        else:
+            self.tensor.data = empty
+
+    def _swap_in(self, replacement: torch.Tensor) -> None:
+        attributes = dict(vars(self.tensor))
+        torch.utils.swap_tensors(self.tensor, replacement)
+        vars(self.tensor).update(attributes)
+
+    def _set_open(self, is_open: bool) -> None:
+        self.tensor.__class__ = parameter_class(self.kind, is_open, self.is_narrow)
+
+    def _set_values(self, values: torch.Tensor) -> None:
+        self.tensor.data = values
 
     def join(self, passes: "Passes") -> None:
         """Moves it to another model, whose `bind` must follow."""
@@ -130,7 +160,7 @@ class Param:
         if self.dtype.is_floating_point:
             self._hook.remove()
         self.tensor.grad = None
-        self.tensor.data = values
+        self._set_values(values)
 
     def leave(self) -> None:
         """Lets go of an engine that is being replaced."""
@@ -173,7 +203,7 @@ class Param:
                 private.point_storage(self._storage, address)
             if self.engine.stage < 3 and not self.engine.shows_ema:
                 self._resting_address = address  # Every rank has the whole weight, for good.
-        self.tensor.__class__ = parameter_class(self.kind, True, self.is_narrow)
+        self._set_open(True)
         self.note_version()
 
     def show_copy(self, values: torch.Tensor) -> None:
@@ -184,7 +214,7 @@ class Param:
 
     def close(self) -> None:
         assert self._storage is not None
-        self.tensor.__class__ = parameter_class(self.kind, False, self.is_narrow)
+        self._set_open(False)
         if self._resting_address is None:
             private.forbid_access(
                 self._storage,
@@ -233,7 +263,7 @@ class Param:
 
     def add_gradient(self, gradient: torch.Tensor) -> None:
         with without_subclass_hooks():
-            gradient = gradient.to(self.engine.device, self.shown_dtype)
+            gradient = self.wrap(gradient.to(self.engine.device, self.shown_dtype))
             self.tensor.grad = gradient if self.tensor.grad is None else self.tensor.grad + gradient
 
     def contribute(self, lease: _native.Lease) -> None:
@@ -241,7 +271,7 @@ class Param:
         gradient, self.tensor.grad = self.tensor.grad, None
         if gradient is not None:
             target, is_new = self.leased_gradient(lease)
-            gradient = gradient.detach().to_dense()
+            gradient = self.unwrap(gradient).detach().to_dense()
             target.copy_(gradient) if is_new else target.add_(gradient)
 
     def leased_gradient(self, lease: _native.Lease) -> tuple[torch.Tensor, bool]:

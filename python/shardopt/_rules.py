@@ -15,8 +15,7 @@ from shardopt._gradients import Used
 from shardopt._model import ShardedModel
 from shardopt._native import UsageError
 from shardopt._params import Param
-from shardopt._sources import Owned, Slot
-from shardopt._tensor import ShardedTensor
+from shardopt._sources import Owned
 from shardopt._torch_private import plain_tensors
 
 
@@ -132,7 +131,7 @@ class Kernels(Update):
                 entry["step"] = entry["step"].float()
             param = self.model.by_tensor.get(tensor)
             if self.model.settings.options.ema.decay > 0 and param and param.is_trained:
-                entry["ema"] = ShardedTensor.dense(Slot(param, "ema"), param.shape)
+                entry["ema"] = _state.tensor_of(param, "ema")
             if entry:
                 state[index] = entry
         indices = iter(range(len(self.tensors)))
@@ -158,8 +157,7 @@ class Kernels(Update):
         for param, entry in entries.items():
             self.holder.state[param.tensor].update({k: v for k, v in entry.items() if k != "ema"})
             if "ema" in entry and model.settings.options.ema.decay > 0:
-                with plain_tensors():
-                    ShardedTensor.dense(Slot(param, "ema"), param.shape).copy_(entry["ema"])
+                _state.write(param, "ema", entry["ema"])
         self.take_state()
         self.show_state()
 

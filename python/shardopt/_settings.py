@@ -26,6 +26,8 @@ _USUAL: dict[str, Any] = {
     "offload": "none",
     "accumulation_steps": 1,
 }
+#: They go into the engine's options as they are.
+_PLAIN_OPTIONS = ("keep_gathered", "offload_path", "offload_ratio", "gather")
 
 
 class Found(NamedTuple):
@@ -88,6 +90,16 @@ def decide(
 ) -> Settings:
     """`given` wins over the config, and `fallbacks` fill its "auto"."""
     given = {key: value for key, value in given.items() if value is not None}
+    if "offload_path" in given:
+        given["offload_path"] = os.fspath(given["offload_path"])
+    settings = _decide(given, config, fallbacks, ranks)
+    fill(settings.options, "shard", {key: given[key] for key in _PLAIN_OPTIONS if key in given})
+    return settings
+
+
+def _decide(
+    given: dict[str, Any], config: ConfigSource | None, fallbacks: dict[str, Any], ranks: int
+) -> Settings:
     for name in given.keys() & {"offload", "precision"}:
         given[name] = str(given[name]).replace("_", "-")
     if not isinstance(given.get("shard_size", 0), int):
@@ -118,7 +130,7 @@ def decide(
         ranks,
     )
     for warning in read.warnings:
-        warnings.warn(f"shardopt: {warning}", stacklevel=4)
+        warnings.warn(f"shardopt: {warning}", stacklevel=5)
     values = {name: value for name, (value, _, _) in read.settings().items()}
     try:
         options = read.options()

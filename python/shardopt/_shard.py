@@ -1,5 +1,7 @@
 """`shard`, which checks all that it is given before it changes the model."""
 
+import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
@@ -7,12 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardopt import _groups, _launch, _native, _settings, _units
+from shardopt import _groups, _launch, _mesh, _native, _settings, _units
 from shardopt._model import ShardedModel, owner_of
 from shardopt._native import UsageError
 from shardopt._optimizer import Optimizer
 from shardopt._settings import AUTOCAST, ConfigSource, Settings
-from shardopt._torch_private import uncompiled
+from shardopt._torch_private import is_dtensor, uncompiled
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 
@@ -44,6 +46,9 @@ def shard(
     timeout: float = 1800,
     threads: int | None = None,
     keep_gathered: int | None = None,
+    offload_path: str | os.PathLike[str] | None = None,
+    offload_ratio: float | None = None,
+    gather: str | None = None,
 ) -> Optimizer:
     """Shards a model in place, and returns its optimizer.
 
@@ -56,6 +61,7 @@ def shard(
         precision: "fp32", which is the default, or autocast to "bf16" or "fp16". "bf16-lean" is
             "bf16" with less state.
         offload: "none", "cpu" for the optimizer's state, or "cpu-all" for stage 3's weights too.
+            "disk" and "disk-all" do the same, but keep the masters and moments in a file.
         shard_size: Shards weights and gradients within each run of this many ranks, such as a
             machine's, and replicates them across the runs. The default is all ranks.
         optimizer: Any of PyTorch's kind, over the model's parameters. It takes the place of the
@@ -73,15 +79,26 @@ def shard(
             "model.layers.*". By default they are the members of the model's lists of layers.
         config: A DeepSpeed or accelerate file, or its dictionary. The other arguments win over it.
         device: The default is this rank's GPU, if there is one.
-        group: The ranks that train together. The default is all.
+        group: The ranks that train together. The default is all or, if the model has `DTensor`s,
+            those that hold the same slices.
         timeout: The seconds that a rank waits for another.
         threads: For this rank's updates on the CPU. The default is PyTorch's number, or with a GPU
             an equal share of the machine's cores.
         keep_gathered: At stage 3, units of up to this many parameters in all stay gathered from
             forward to backward, and through `generate`.
+        offload_path: The folder for each rank's file, best on a local SSD.
+        offload_ratio: The share of the state that is offloaded. The default is all.
+        gather: At stage 3, "int8" sends the 16-bit weights in 8 bits. The masters stay exact.
     """
     host = _launch.host_ranks(group, timeout)
+    with _launch.together(host, "shard"):
+        modules = _modules_of(model).values()
+    host, parts = _mesh.split(modules, host, group, timeout)
     given = {
+        "keep_gathered": keep_gathered,
+        "offload_path": offload_path,
+        "offload_ratio": offload_ratio,
+        "gather": gather,
         "stage": stage,
         "precision": precision,
         "offload": offload,
@@ -98,8 +115,6 @@ def shard(
     }
     with _launch.together(host, "shard"):
         settings = _settings.decide(given, config, fallbacks_of(optimizer), host.size)
-        if keep_gathered is not None:
-            settings.options.keep_gathered = keep_gathered
         groups = None if params is None else [dict(each) for each in _groups.as_groups(params)]
         numbers = {"params": params, "rule": rule, "lr": lr, "betas": betas, "eps": eps}
         numbers |= {"weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
@@ -116,6 +131,7 @@ def shard(
         units=units,
         device=device,
         threads=threads,
+        parts=parts,
     )
 
 
@@ -130,6 +146,7 @@ def build(
     units: Iterable[_units.UnitChoice] | None = None,
     device: torch.device | str | None = None,
     threads: int | None = None,
+    parts: _native.Ranks | None = None,
 ) -> Optimizer:
     with _launch.together(host, "shard"):
         if settings.precision not in AUTOCAST:
@@ -150,12 +167,16 @@ def build(
         _settings.fill(options.ema, "ema", ema if isinstance(ema, Mapping) else {"decay": ema or 0})
         _settings.fill(options.loss_scale, "loss_scale", loss_scale or {})
         place = _launch.select_device(device, list(names))
+        _require_fit_for_slices(holder, rules, names, place)
+        _warn_if_state_stays(holder, rules, settings, place)
         options.threads = _threads_on(place) if threads is None else threads
 
     for group, rule in zip(holder.param_groups, rules or [], strict=False):
         group["rule"] = rule
     ranks = _launch.ranks_on(place, host)
-    sharded = ShardedModel(roots, chosen, lambda: holder.param_groups, settings, ranks, place)
+    sharded = ShardedModel(
+        roots, chosen, lambda: holder.param_groups, settings, ranks, place, parts=parts
+    )
     sharded.take_buffers()
     optimizer = Optimizer(sharded, holder)
     if holder is given:
@@ -240,7 +261,44 @@ def _holder_of(
     return holder
 
 
-def _roots_of(model: Models) -> dict[str, nn.Module]:
+def _rules_in_use(holder: torch.optim.Optimizer, rules: list[str] | None) -> list[str | None]:
+    """By group. None where the optimizer runs its own `step`."""
+    return [*rules] if rules else [group.get("rule") for group in holder.param_groups]
+
+
+def _require_fit_for_slices(
+    holder: torch.optim.Optimizer,
+    rules: list[str] | None,
+    names: dict[nn.Parameter, list[str]],
+    place: torch.device,
+) -> None:
+    for group, rule in zip(holder.param_groups, _rules_in_use(holder, rules), strict=True):
+        for tensor in filter(is_dtensor, group["params"]):
+            if rule in (None, "muon"):
+                raise UsageError(
+                    f"'{names[tensor][0]}' is a DTensor, which {rule or type(holder).__name__} "
+                    "cannot update in slices. Use Adam, AdamW, SGD or Lion for it"
+                )
+    for tensor in filter(is_dtensor, names):
+        if (kind := cast(Any, tensor).device_mesh.device_type) != place.type:
+            raise UsageError(f"the DTensors' mesh is on {kind}, but the device is {place}")
+
+
+def _warn_if_state_stays(
+    holder: torch.optim.Optimizer, rules: list[str] | None, settings: Settings, place: torch.device
+) -> None:
+    leaves = settings.offload.startswith("disk") or (
+        settings.offload != "none" and place.type != "cpu"
+    )
+    if leaves and None in _rules_in_use(holder, rules):
+        warnings.warn(
+            f"shardopt: {type(holder).__name__} runs its own step, so its state stays on {place}. "
+            "Only the master weights and the gradients are offloaded",
+            stacklevel=4,
+        )
+
+
+def _modules_of(model: Models) -> dict[str, nn.Module]:
     """By the prefix of their names."""
     if isinstance(model, nn.Module):
         roots = {"": model}
@@ -261,6 +319,12 @@ def _roots_of(model: Models) -> dict[str, nn.Module]:
             raise UsageError(
                 "shard takes the place of DistributedDataParallel. Give it the module itself"
             )
+    return roots
+
+
+def _roots_of(model: Models) -> dict[str, nn.Module]:
+    roots = _modules_of(model)
+    for root in roots.values():
         if any(each.is_meta for each in root.parameters()) and hasattr(root, "tie_weights"):
             cast(Any, root).tie_weights()  # accelerate's init_empty_weights unties them.
         for name, param in root.named_parameters():

@@ -14,6 +14,7 @@ from shardopt._native import UsageError
 from shardopt._torch_private import backward_task, plain_tensors
 
 if TYPE_CHECKING:
+    from shardopt._mesh import Slice
     from shardopt._params import Param
 
 
@@ -37,6 +38,9 @@ class Source(ABC):
     Shards change only when all ranks write. A rank that writes alone gets a private copy, as it has
     under DDP. That ends when it writes the old values back, or all ranks turn out to have the same.
     """
+
+    #: Where its elements lie in a `DTensor`.
+    cut: "Slice | None" = None
 
     def __init__(self, engine: Engine, name: str, dtype: torch.dtype) -> None:
         self.engine = engine
@@ -195,7 +199,7 @@ class Owned(Source):
 
     def __init__(self, like: Source, local: torch.Tensor) -> None:
         super().__init__(like.engine, like.name, local.dtype)
-        self._partition = like.partition
+        self._partition, self.cut = like.partition, like.cut
         self._local = local
         #: Its name among the arrays that the engine lends.
         self.lent_as: str | None = None
@@ -279,7 +283,7 @@ class Slot(Source):
     def __init__(self, param: "Param", slot: str, dtype: torch.dtype = torch.float32) -> None:
         name = param.name if slot == "master" else f"{slot} of {param.name}"
         super().__init__(param.engine, name, dtype)
-        self.param = param
+        self.param, self.cut = param, param.cut
         self.slot = slot
 
     @property
@@ -360,7 +364,7 @@ class Weight(Slot):
         if self.partition.is_replicated:
             return True
         is_whole = self.engine.stage < 3 and not self.engine.shows_ema
-        return not self.param.is_narrow and (is_whole or self.param.unit.is_open)
+        return not self.param.is_rounded and (is_whole or self.param.unit.is_open)
 
     @property
     def is_lent(self) -> bool:
@@ -403,18 +407,18 @@ class Weight(Slot):
         if param.stand_in is not None:
             return self.local()
         param.require_set()
-        if param.unit.is_open and not param.is_narrow:
+        if param.unit.is_open and not param.is_rounded:
             engine.publish()
             return param.shown().view(-1)
         is_spread = not self.partition.is_replicated or engine.shows_ema
-        if (param.is_narrow and is_spread) or engine.free_leases == 0:
+        if (param.is_rounded and is_spread) or engine.free_leases == 0:
             return super()._read_together()
         lease = engine.open(param.unit.index)
         try:
-            if param.is_narrow:  # The lease has waited for the update, and needed no other rank.
+            if param.is_rounded:  # The lease has waited for the update, and needed no other rank.
                 if engine.device.type == "cuda":
                     torch.cuda.current_stream(engine.device).synchronize()
-                return self._read().to(engine.device)
+                return self._read().to(engine.device, self.dtype)
             whole = from_dlpack(lease.tensor(param.index, False)).view(-1)
             return whole if self.is_at_hand else whole.clone()
         finally:

@@ -19,6 +19,17 @@ from shardopt._torch_private import plain_tensors, tree_leaves, tree_map_only
 State = dict[Any, dict[str, Any]]
 
 
+def tensor_of(param: Param, slot: str) -> torch.Tensor:
+    return param.wrap(ShardedTensor.dense(Slot(param, slot), param.shape))
+
+
+def write(param: Param, slot: str, values: torch.Tensor | None) -> None:
+    """Collective. None stands for zeros."""
+    target = ShardedTensor.dense(Slot(param, slot), param.shape)
+    with plain_tensors():
+        target.zero_() if values is None else target.copy_(param.unwrap(values))
+
+
 class Moments:
     """Shows the engine's moments as PyTorch's optimizers show theirs, and takes changes back."""
 
@@ -39,9 +50,7 @@ class Moments:
             with plain_tensors():
                 if list(entry)[1:] != names:
                     entry = {"step": torch.zeros((), dtype=torch.float64, device="cpu")}
-                    entry |= {
-                        name: ShardedTensor.dense(Slot(param, name), param.shape) for name in names
-                    }
+                    entry |= {name: tensor_of(param, name) for name in names}
                 entry["step"].fill_(count)
             state[param.tensor].update(entry)
             self._shown[param] = entry, count
@@ -58,9 +67,7 @@ class Moments:
             entry, count = self._shown.get(param, ({}, 0))
             names = native.moment_names(param.index) if given or entry else []
             for name in [name for name in names if given.get(name) is not entry.get(name)]:
-                target = ShardedTensor.dense(Slot(param, name), param.shape)
-                with plain_tensors():
-                    target.zero_() if given.get(name) is None else target.copy_(given[name])
+                write(param, name, given.get(name))
                 changed.append(param)
             # SGD has no count, and the engine's only says that there is a moment.
             wanted = int(given.get("step", count or 1)) if given else 0
@@ -79,9 +86,9 @@ class Moments:
                 f"but its rule has {wanted}"
             )
         for name in given:
-            if entry[name].shape != param.shape:
+            if entry[name].shape != param.tensor.shape:
                 raise UsageError(
-                    f"'{param.name}' has shape {list(param.shape)}, "
+                    f"'{param.name}' has shape {list(param.tensor.shape)}, "
                     f"but its moments have {list(entry[name].shape)}"
                 )
 

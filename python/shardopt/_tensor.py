@@ -192,8 +192,8 @@ class ShardedTensor(torch.Tensor):
 
     # What torch.distributed.checkpoint asks of a tensor.
 
-    def __create_write_items__(self, name: str, _: Any) -> Any:
-        return _chunks().write_items(self, name)
+    def __create_write_items__(self, name: str, whole: torch.Tensor) -> Any:
+        return _chunks().write_items(self, name, whole.shape)
 
     def __create_chunk_list__(self) -> Any:
         return _chunks().chunks_to_load(self)

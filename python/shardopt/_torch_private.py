@@ -152,6 +152,20 @@ def has_own_memory(tensor: torch.Tensor) -> bool:
     return not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
+def is_dtensor(tensor: object) -> bool:
+    """Without the import, which takes a second."""
+    return hasattr(type(tensor), "_local_tensor")
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What this rank has of a `DTensor`, unseen by autograd. Any other tensor is its own."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def set_local(tensor: torch.Tensor, local: torch.Tensor) -> None:
+    tensor._local_tensor = local  # type: ignore[attr-defined]
+
+
 def as_parameter(kind: type[nn.Parameter], values: torch.Tensor, requires_grad: bool) -> Any:
     """Without calling the constructor of a subclass."""
     return torch.Tensor._make_subclass(kind, values, requires_grad)

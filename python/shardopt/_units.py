@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from shardopt import _mesh
 from shardopt._native import UsageError
 from shardopt._parameter import Tracked
 from shardopt._torch_private import children, has_own_memory, own_parameters, uncompiled
@@ -48,8 +49,8 @@ class Division:
 
 
 def is_shardable(param: nn.Parameter) -> bool:
-    """Others, such as counters and `DTensor`s, stay whole on every rank."""
-    if isinstance(param, Tracked):
+    """Others, such as counters, stay as they are on every rank."""
+    if isinstance(param, Tracked) or _mesh.is_on_mesh(param):
         return True
     is_dense = param.layout is torch.strided and has_own_memory(param) and param.numel() > 0
     if param.dtype in (torch.int8, torch.uint8):

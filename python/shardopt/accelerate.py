@@ -46,7 +46,8 @@ class Accelerator(_Original):
     Args:
         config: A DeepSpeed or accelerate file, or its dictionary. A `deepspeed_plugin` serves too,
             and so do the DeepSpeed settings of the launcher.
-        stage: With `offload`, `shard_size`, `ema`, `loss_scale` and `units`, as in `shard`.
+        stage: With `offload`, `offload_path`, `gather`, `shard_size`, `ema`, `loss_scale` and
+            `units`, as in `shard`.
         lean: With bf16, it chooses the precision "bf16-lean".
         The rest is accelerate's.
     """
@@ -61,6 +62,8 @@ class Accelerator(_Original):
         config: ConfigSource | None = None,
         stage: int | None = None,
         offload: str | None = None,
+        offload_path: str | None = None,
+        gather: str | None = None,
         shard_size: int | None = None,
         lean: bool = False,
         ema: float | Mapping[str, Any] | None = None,
@@ -76,6 +79,7 @@ class Accelerator(_Original):
             raise UsageError("shardopt takes the place of fsdp_plugin and megatron_lm_plugin")
         self._plugin = _plugin.Plugin(config or from_launcher, plugin)
         self._given: dict[str, Any] = {"stage": stage, "offload": offload, "shard_size": shard_size}
+        self._given |= {"offload_path": offload_path, "gather": gather}
         self._extras: dict[str, Any] = {"ema": ema, "loss_scale": loss_scale, "units": units}
         #: For the config's "auto".
         self.fallbacks: dict[str, Any] = {}

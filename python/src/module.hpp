@@ -52,10 +52,10 @@ struct Optimizer {
 };
 
 /// Throws UsageError unless `name` is one of `choices`.
-template <class Enum>
-Enum named(std::string_view name, std::initializer_list<Enum> choices, std::string_view what) {
+template <class Choices>
+auto named(std::string_view name, const Choices& choices, std::string_view what) {
   std::string known;
-  for (const Enum choice : choices) {
+  for (const auto choice : choices) {
     if (to_string(choice) == name) return choice;
     known += so::detail::formatted("{}'{}'", known.empty() ? "" : ", ", to_string(choice));
   }
@@ -71,13 +71,12 @@ inline so::PolicyChoice precision_named(std::string_view name) {
 }
 
 inline so::OffloadKind offload_named(std::string_view name) {
-  using enum so::OffloadKind;
-  return named(name, {none, cpu, cpu_all}, "offload");
+  return named(name, so::all_offloads, "offload");
 }
 
 inline so::DType type_named(std::string_view name) {
   using enum so::DType;
-  return named(name, {fp32, fp16, bf16, int8, uint8}, "the type");
+  return named(name, std::array{fp32, fp16, bf16, int8, uint8}, "the type");
 }
 
 /// What `torch.from_dlpack` takes.

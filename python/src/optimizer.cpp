@@ -9,22 +9,29 @@ using so::detail::Engine;
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 
 /// The unit, the names, the shape, the type, whether it is given in fp32, the group unless it is
-/// frozen, and the rows of its matrices.
+/// frozen, the rows of its matrices, and its Slice.
 using ParamSpec =
     std::tuple<std::size_t, std::vector<std::string>, std::vector<std::int64_t>, std::string, bool,
-               std::optional<std::size_t>, std::int64_t, std::vector<std::int64_t>>;
+               std::optional<std::size_t>, std::int64_t, std::vector<std::int64_t>,
+               std::optional<std::tuple<std::size_t, std::int64_t, std::int64_t>>>;
 
-so::Model model_of(const std::vector<std::string>& units, const std::vector<ParamSpec>& params) {
+/// In a model that `has_parts`, what is no slice is replicated.
+so::Model model_of(const std::vector<std::string>& units, const std::vector<ParamSpec>& params,
+                   bool has_parts) {
   so::Model model;
   for (const std::string& unit : units) model.add_unit(unit);
-  for (const auto& [unit, names, shape, type, is_wide, group, blocks, splits] : params) {
+  for (const auto& [unit, names, shape, type, is_wide, group, blocks, splits, cut] : params) {
+    std::optional<so::Slice> slice;
+    if (cut) slice = {std::get<0>(*cut), std::get<1>(*cut), std::get<2>(*cut)};
     const so::ParamId id = model.add_param(model.units().at(unit), names.at(0), shape,
                                            {.frozen = !group,
                                             .group = group ? std::to_string(*group) : "",
                                             .row_blocks = blocks,
                                             .row_splits = splits,
+                                            .replicated = has_parts && !slice,
                                             .type = type_named(type),
-                                            .keeps_master = is_wide && !group});
+                                            .keeps_master = is_wide && !group,
+                                            .slice = slice});
     for (std::size_t alias = 1; alias < names.size(); ++alias) model.add_alias(id, names[alias]);
   }
   return model;
@@ -42,7 +49,8 @@ void* as_stream(std::uintptr_t handle) {
   return reinterpret_cast<void*>(handle);  // NOLINT(performance-no-int-to-ptr)
 }
 
-Optimizer make_optimizer(const Ranks& ranks, const std::vector<std::string>& units,
+Optimizer make_optimizer(const Ranks& ranks, const std::optional<Ranks>& parts,
+                         const std::vector<std::string>& units,
                          const std::vector<ParamSpec>& params,
                          const std::map<std::size_t, so::ParamGroup>& groups, so::Options options,
                          int stage, std::string_view precision, std::string_view offload,
@@ -51,6 +59,7 @@ Optimizer make_optimizer(const Ranks& ranks, const std::vector<std::string>& uni
   options.device = {ranks.device.kind(), ranks.device.index(), as_stream(stream),
                     ranks.device.opener()};
   options.allocator = ranks.allocator;
+  if (parts) options.model_parallel = parts->group;
   options.schedule = {};
   options.keeps_gradient_sums = true;
   options.groups.clear();
@@ -58,8 +67,8 @@ Optimizer make_optimizer(const Ranks& ranks, const std::vector<std::string>& uni
     options.groups[std::to_string(index)] = with_rate(group, rates, index);
   so::Group group = ranks.group;
   const auto make = [&]<class Precision>(Precision) {
-    return so::DynamicOptimizer<Precision>(group, model_of(units, params), options, stage,
-                                           offload_named(offload))
+    return so::DynamicOptimizer<Precision>(group, model_of(units, params, parts.has_value()),
+                                           options, stage, offload_named(offload))
         .untyped_engine();
   };
   return {so::detail::with_precision(precision_named(precision), make), rates};
@@ -266,7 +275,8 @@ nb::class_<Optimizer> bind_optimizer(nb::module_& module) {
       .def("memory",
            [](const Optimizer& self) {
              const so::MemoryPlan& plan = self.engine->memory();
-             return std::tuple(plan.device_bytes(), plan.host_bytes(), to_string(plan));
+             return std::tuple(plan.device_bytes(), plan.host_bytes(), to_string(plan),
+                               plan.disk_bytes());
            })
       .def_prop_ro("loss_scale", [](const Optimizer& self) { return self.engine->loss_scale(); })
       .def_prop_ro("step_count", [](const Optimizer& self) { return self.engine->step_count(); });

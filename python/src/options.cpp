@@ -117,6 +117,13 @@ void bind_options(nb::module_& module) {
       .def_rw("threads", &so::Options::threads)
       .def_rw("max_open_leases", &so::Options::max_open_leases)
       .def_rw("keep_gathered", &so::Options::keep_gathered)
+      .def_rw("offload_path", &so::Options::offload_path)
+      .def_rw("offload_ratio", &so::Options::offload_ratio)
+      .def_prop_rw(
+          "gather", [](const so::Options& self) { return to_string(self.gather); },
+          [](so::Options& self, std::string_view name) {
+            self.gather = named(name, std::array{so::Gather::exact, so::Gather::int8}, "gather");
+          })
       .def_rw("prefetch_depth", &so::Options::prefetch_depth)
       .def("scheduled_rate",
            [](const so::Options& self, std::int64_t step, double lr, bool is_muon) {
