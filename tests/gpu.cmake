@@ -79,6 +79,9 @@ endif()
 shardopt_add_test_program(step_cost_tests SOURCES gpusim/step_cost.cpp LIBRARIES gpu_support)
 add_simulated_test(step_cost COMMAND step_cost_tests)
 
+shardopt_add_test_program(gpu_docs_tests SOURCES docs/cuda_blocks.cpp LIBRARIES gpu_support)
+add_simulated_test(docs COMMAND gpu_docs_tests)
+
 # Machines that the default one does not stand for. Tests that need one skip themselves elsewhere.
 foreach(suite IN LISTS suites)
   foreach(access IN ITEMS no lies)

@@ -40,6 +40,9 @@ add_mpi_job(standard 2)
 shardopt_mark_slow(mpi.conformance.6 mpi.conformance.17 mpi.memory.2 mpi.shortage.2)
 set_tests_properties(mpi.shortage.2 PROPERTIES PROCESSORS 1 COST 100)  # It mostly waits for timeouts.
 
+shardopt_add_test_program(mpi_docs_tests SOURCES docs/mpi_blocks.cpp LIBRARIES shardopt::mpi)
+add_mpi_test(docs ${mpiexec} 2 $<TARGET_FILE:mpi_docs_tests>)
+
 if(SHARDOPT_BUILD_TOOLS)
   shardopt_add_program(network_job SOURCES network/job.cpp LIBRARIES shardopt::checkpoint shardopt::mpi)
   target_compile_options(network_job PRIVATE -O1)

@@ -1,8 +1,8 @@
 // The docs' blocks that run on threads, with what they leave to the reader.
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
-#include <cstdio>
 #include <shardopt/checkpoint.hpp>
 #include <shardopt/config.hpp>
 #include <shardopt/shardopt.hpp>
@@ -54,10 +54,6 @@ TEST_CASE("the guide's trainer takes a step") {
   });
 
   const so::Options options;
-  so::MemoryPlan plan = so::Optimizer<so::Stage3, so::Bf16>::plan(model, options, 4);
-  std::puts(to_string(plan).c_str());
-  CHECK(plan.device.master == (3072 * 768) + 3072);
-
   const Values ones(std::size_t{3072} * 768, 1);
   const float* data = ones.data();
   so::Group group = so::single_rank_group();
@@ -106,7 +102,6 @@ TEST_CASE("a run starts from pretrained weights, and the next from its checkpoin
       }
       so::save(opt, "run", {.state = loader.position(), .keep = 3});
       so::export_weights(opt, "tuned/model.safetensors");
-      if (group.rank() == 0) so::save(opt, "alone", {.state = loader.position()});
       const std::string expected = run == 0 ? start : start + "+";
       CHECK(loader.at == expected);
     });
@@ -138,41 +133,31 @@ TEST_CASE("a signal to any rank makes all save and stop") {
   std::signal(SIGUSR1, SIG_DFL);
 }
 
-TEST_CASE("BERT's names are mapped, and the result goes out in shards") {
-  const InScratchFolder here;
+TEST_CASE("a group's rule and rate reach its parameters alone") {
   so::Model model;
-  const so::UnitId unit = model.add_unit("unit");
-  model.add_param(unit, "LayerNorm.weight", {1});
-  model.add_param(unit, "LayerNorm.bias", {1});
-  fs::create_directory("bert-base-uncased");
-  write_safetensors("bert-base-uncased/model.safetensors",
-                    {{"bert.LayerNorm.gamma", raw_tensor({1}, {1})},
-                     {"bert.LayerNorm.beta", raw_tensor({2}, {1})}});
-  so::Group group = so::single_rank_group();
-  so::Optimizer<so::Stage1> opt(group, model);
-  const auto rename = [](std::string name) {
-    if (name.starts_with("bert.")) name.erase(0, 5);
-    if (name.ends_with(".gamma")) name.replace(name.size() - 5, 5, "weight");
-    if (name.ends_with(".beta")) name.replace(name.size() - 4, 4, "bias");
-    return name;
-  };
-  so::load_weights(opt, "bert-base-uncased", {.rename = rename});
-  so::export_weights(opt, "tuned/", {.dtype = so::DType::bf16, .max_shard_bytes = 5'000'000'000});
-  CHECK(read_safetensors("tuned/model.safetensors").at("LayerNorm.bias") ==
-        raw_tensor({2}, {1}, so::DType::bf16));
-}
-
-TEST_CASE("eight shard groups hold the weights eight times, and the moments once") {
-  so::Model model;
-  model.add_param(model.add_unit("all"), "weight", {64, 1024});
   so::Options options;
-  options.shard_size = 8;
-  const so::MemoryUse use = so::Optimizer<so::Stage3, so::Bf16>::plan(model, options, 64).device;
-  CHECK(use.weights == 2 * 8 * 1024);
-  CHECK(use.moments == 8 * 1024);
+  const so::UnitId block = model.add_unit("block");
+  so::ParamId w = model.add_param(block, "fc.weight", {96, 32}, {.group = "hidden"});
+  so::ParamId b = model.add_param(block, "fc.bias", {96});
+  options.groups["hidden"] = {.rule = so::Muon{.momentum = 0.95}, .lr = 0.02};
+
+  so::Group group = so::single_rank_group();
+  so::Optimizer<so::Stage2> opt(group, model, options);
+  const auto set_ones = [](std::int64_t, std::span<float> values) {
+    std::ranges::fill(values, 1.0F);
+  };
+  for (const so::ParamId param : {w, b}) opt.initialize(param, set_ones);
+  auto lease = opt.backward(block);
+  for (const so::ParamId param : {w, b}) (void)lease.grad(param);
+  lease.end();
+  opt.step();
+  // With a gradient of zeros, only the decay of 0.01 moves a weight.
+  CHECK(1e4 * (1 - opt.master_weight(w)[0]) == doctest::Approx(2).epsilon(1e-2));
+  CHECK(1e5 * (1 - opt.master_weight(b)[0]) == doctest::Approx(1).epsilon(1e-2));
+  CHECK(opt.moment(w, "momentum_buffer") == Values(std::size_t{96} * 32, 0));
 }
 
-TEST_CASE("policies come from a flag, or from a config") {
+TEST_CASE("policies come from a config") {
   const InScratchFolder here;
   write_file("ds_config.json", R"({"bf16": {"enabled": true}, "zero_optimization": {"stage": 2}})");
   const so::Model model = TwoUnits().model;
@@ -184,14 +169,10 @@ TEST_CASE("policies come from a flag, or from a config") {
     CHECK(chosen.memory() == plan({stage, so::DType::bf16}, model, options, 1));
     ++calls;
   };
-  {
-    so::DynamicOptimizer<so::Bf16> opt(group, model, options, stage, so::OffloadKind::none);
-    train(opt);
-  }
   so::Config config = so::read_config("ds_config.json", {.accumulation_steps = 4},
                                       {.lr = 1e-4, .total_steps = 5000});
   so::dispatch(config, group, model, [&](auto& opt) { train(opt); });
-  CHECK(calls == 2);
+  CHECK(calls == 1);
 }
 
 }  // namespace
