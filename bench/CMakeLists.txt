@@ -12,6 +12,9 @@ shardopt_add_program(bench_step LIBRARIES bench_whole_step)
 shardopt_add_program(bench_optimizer SOURCES optimizer.cpp LIBRARIES bench_probes)
 target_compile_options(bench_optimizer PRIVATE -O2)
 
+shardopt_add_program(bench_disk SOURCES disk.cpp LIBRARIES bench_probes)
+target_compile_options(bench_disk PRIVATE -O2)
+
 shardopt_add_program(bench_rules SOURCES rules.cpp LIBRARIES bench_probes)
 target_compile_options(bench_rules PRIVATE -O2)
 shardopt_add_rule(bench_rules bench::Momentum own_rule.hpp)

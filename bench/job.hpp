@@ -7,6 +7,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <filesystem>
 #include <shardopt/shardopt.hpp>
 
 #include "beside_probe.hpp"
@@ -18,6 +19,13 @@ inline constexpr double gradient = 0x1p-10;
 
 inline so::Options job_options(int threads) {
   return {.adam = {.lr = 0.125, .weight_decay = 0.5}, .max_grad_norm = 1, .threads = threads};
+}
+
+/// The file goes under TMPDIR.
+inline so::Options disk_options() {
+  so::Options options = job_options(1);
+  options.offload_path = std::filesystem::temp_directory_path();
+  return options;
 }
 
 template <class Optimizer>

@@ -37,12 +37,12 @@ so::Model gpt2_small() {
   return model;
 }
 
-template <class Stage, class Precision = so::Bf16>
-void step(benchmark::State& state) {
+template <class Optimizer>
+void time_steps(benchmark::State& state, const so::Options& options) {
   const PeakMemory memory;
   on_ranks([&](const Seat& seat) {
     so::Group& group = seat.group;
-    so::Optimizer<Stage, Precision> opt(group, gpt2_small(), job_options(1));
+    Optimizer opt(group, gpt2_small(), options);
     set_ones(opt);
     check_first_step(opt, group);
     // A step leaves its gathers to the next forward pass, so each round holds one step's work.
@@ -62,6 +62,21 @@ void step(benchmark::State& state) {
     state.counters["peak MiB"] = peak;
     state.counters["planned MiB"] = static_cast<double>(opt.memory().device_bytes()) / 0x1p20;
   });
+}
+
+template <class Stage, class Precision = so::Bf16>
+void step(benchmark::State& state) {
+  time_steps<so::Optimizer<Stage, Precision>>(state, job_options(1));
+}
+
+void int8_step(benchmark::State& state) {
+  so::Options options = job_options(1);
+  options.gather = so::Gather::int8;
+  time_steps<so::Optimizer<so::Stage3, so::Bf16>>(state, options);
+}
+
+void disk_step(benchmark::State& state) {
+  time_steps<so::Optimizer<so::Stage3, so::Bf16, so::DiskOffload>>(state, disk_options());
 }
 
 /// `step()` alone, with Muon for the blocks' matrices.
@@ -100,6 +115,8 @@ BENCHMARK_TEMPLATE(step, so::Stage3)->Apply(configure);
 BENCHMARK_TEMPLATE(step, so::Stage1, so::Bf16Lean)->Apply(configure);
 BENCHMARK_TEMPLATE(step, so::Stage2, so::Bf16Lean)->Apply(configure);
 BENCHMARK_TEMPLATE(step, so::Stage3, so::Bf16Lean)->Apply(configure);
+BENCHMARK(int8_step)->Apply(configure);
+BENCHMARK(disk_step)->Apply(configure);
 
 }  // namespace
 }  // namespace bench

@@ -26,6 +26,7 @@ class Contest:
     work: str
     ours: dict[str, Case]
     peers: dict[str, Case]
+    loss_tolerance: float = 0
 
 
 def output_of(*command: object, **environment: str) -> str:
@@ -53,7 +54,9 @@ def figures_of(script: str, *arguments: str) -> Figures:
 
 sharded_peer = partial(figures_of, "sharded_step.py")
 training = partial(figures_of, "train_step.py")
-TRAINING_PEERS = {"ZeRO-2": "zero2", "ZeRO-3": "zero3", "FSDP2": "fsdp2"}
+STAGES = {"stage 2": "shardopt2", "stage 3": "shardopt3"}
+TRAINING_PEERS = {"ZeRO-3": "zero3", "FSDP2": "fsdp2"}
+TRAINED = {"gpt2": "GPT-2 in fp32", "llama": "Llama in bf16, compiled", "lora": "LoRA in bf16"}
 
 
 def adam_peer(*flags: str) -> Figures:
@@ -82,6 +85,15 @@ def step_contest(programs: Path, stage: int) -> Contest:
     )
 
 
+def training_contest(model: str) -> Contest:
+    def cases(names: dict[str, str]) -> dict[str, Case]:
+        return {name: partial(training, case, f"--model={model}") for name, case in names.items()}
+
+    # Each peer rounds to bf16 at other places.
+    tolerance = 1e-3 if model == "gpt2" else 0.05
+    return Contest(f"Training {TRAINED[model]}", cases(STAGES), cases(TRAINING_PEERS), tolerance)
+
+
 def list_contests(programs: Path) -> list[Contest]:
     update = partial(ours, programs / "bench_optimizer", "mixed_update<so::Adam>/threads:2")
     wide = partial(ours, programs / "bench_update", "update<so::bfloat16>/.*threads:2")
@@ -107,10 +119,11 @@ def list_contests(programs: Path) -> list[Contest]:
             {"PyTorch in fp32": muon_peer},
         ),
         Contest(
-            "Training GPT-2 in PyTorch",
-            {f"stage {stage}": partial(training, f"shardopt{stage}") for stage in (2, 3)},
-            {name: partial(training, case) for name, case in TRAINING_PEERS.items()},
+            "Whole step, state on a disk",
+            {"threads": partial(ours, programs / "bench_step", "disk_step")},
+            {"DeepSpeed": partial(sharded_peer, "nvme")},
         ),
+        *(training_contest(model) for model in TRAINED),
     ]
 
 
@@ -118,7 +131,7 @@ def measure(contest: Contest, passes: int) -> dict[str, Figures]:
     cases = contest.ours | contest.peers
     runs = [{name: case() for name, case in cases.items()} for _ in range(passes)]
     losses = [each["loss"] for run in runs for each in run.values() if "loss" in each]
-    if losses and max(losses) - min(losses) > 1e-3:
+    if losses and max(losses) - min(losses) > contest.loss_tolerance:
         raise SystemExit(f"wrong answer: the losses of '{contest.work}' differ: {runs}")
     return {
         name: {key: statistics.median(run[name][key] for run in runs) for key in runs[0][name]}
@@ -155,10 +168,12 @@ def print_memory(steps: list[dict[str, Figures]]) -> None:
 
 
 def print_training_memory() -> None:
-    cases = {"stage 2": "shardopt2", "stage 3": "shardopt3"} | TRAINING_PEERS
-    peaks = [training(case, "--goal=memory", "--rounds=1")["peak MiB"] for case in cases.values()]
-    print_head("Training GPT-2 in PyTorch", *cases)
-    print_row("Peak MiB per rank", *map(round, peaks))
+    print_head("Peak MiB per rank", *STAGES, *TRAINING_PEERS)
+    for model in [*TRAINED, "t5", "mixtral", "clip", "unet", "vae"]:
+        flags = f"--model={model}", "--goal=memory", "--rounds=1"
+        cases = STAGES | (TRAINING_PEERS if model in TRAINED else {})
+        peaks = [round(training(case, *flags)["peak MiB"]) for case in cases.values()]
+        print_row(TRAINED.get(model, model), *peaks)
 
 
 def draw(path: Path, contests: list[Contest], results: list[dict[str, Figures]]) -> None:
@@ -166,7 +181,7 @@ def draw(path: Path, contests: list[Contest], results: list[dict[str, Figures]])
     from matplotlib.figure import Figure
 
     rcParams.update({"svg.fonttype": "none", "font.family": "sans-serif", "font.size": 10})
-    figure = Figure(figsize=(7.5, 10), layout="constrained")
+    figure = Figure(figsize=(7.5, 12), layout="constrained")
     panels = figure.subplots(len(contests), height_ratios=[len(r) for r in results])
     for panel, contest, figures in zip(panels, contests, results, strict=True):
         bars = panel.barh(

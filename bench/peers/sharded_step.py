@@ -36,6 +36,16 @@ ZERO = {
     "zero2": {"stage": 2, "reduce_bucket_size": 10**7, "reduce_scatter": False},
     "zero3": {"stage": 3, "reduce_bucket_size": 10**7},
 }
+ZERO["nvme"] = ZERO["zero3"] | {
+    "sub_group_size": 10**7,
+    "offload_optimizer": {
+        "device": "nvme",
+        "nvme_path": str(Path(tempfile.gettempdir(), "deepspeed-nvme")),
+        "pipeline_read": True,
+        "pipeline_write": True,
+        "buffer_count": 16,
+    },
+}
 
 # Takes a whole step, and returns the gradient's norm.
 Step = Callable[[], float]
@@ -93,9 +103,13 @@ def with_deepspeed(model: torch.nn.Module, case: str, device: str) -> Step:
     # It serves inference alone, and would be compiled at every start.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     model.bfloat16()
+    if case == "nvme":
+        optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(model.parameters(), **ADAM)
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAM)
     engine, *_ = deepspeed.initialize(
         model=model,
-        optimizer=torch.optim.AdamW(model.parameters(), fused=True, **ADAM),
+        optimizer=optimizer,
         config={
             "train_micro_batch_size_per_gpu": 1,
             "bf16": {"enabled": True, "check_grad_overflow": False},
