@@ -80,6 +80,9 @@ struct Resumed {
   std::vector<std::string> missing{};
   /// The checkpoint's names that were not loaded, for the same reasons.
   std::vector<std::string> unused{};
+  /// How many parts the model had. If it has as many now, `state` is that of this part's ranks.
+  /// Otherwise it is that of all parts, one after the other.
+  int parts = 1;
 };
 
 struct LoadOptions {

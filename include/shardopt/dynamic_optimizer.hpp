@@ -205,6 +205,11 @@ class DynamicOptimizer {
 
   // The rest is local.
 
+  /// On the CPU, from stage 1 on and while there are no gradients: frees their sums, so that the
+  /// activations can have that memory. The next backward lease allocates it again. What came from
+  /// `Options::allocator` stays.
+  void release_gradient_memory() { untyped_engine()->release_gradient_memory(); }
+
   /// Moves the trainer to another stream of its GPU, which first waits for the last one. Leases may
   /// be open. The stream must last until the next call of this, or the optimizer's end.
   void set_stream(void* stream) { untyped_engine()->set_stream(stream); }

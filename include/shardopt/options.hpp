@@ -70,7 +70,7 @@ struct Options {
   AdamOptions adam{};
   /// Clips the L2 norm over all parameters and ranks. 0 turns clipping off.
   double max_grad_norm = 0;
-  /// The micro-batches per step and rank. It divides the sum, and limits nothing.
+  /// The micro-batches per step and rank. It divides the sum, unless `step` is given a weight.
   int accumulation_steps = 1;
   Schedule schedule{};
   LossScaleOptions loss_scale{};

@@ -197,10 +197,7 @@ class Gradients:
 
     def used(self) -> dict[Param, Used]:
         """Before a step, after which `note_step` may keep them."""
-        params = [param for param in self.params if param.is_in_sums]
-        if not self._is_reduced and not all(param.has_view("gradient") for param in params):
-            self._reduce()
-        return {param: Used(param, self._factor) for param in params}
+        return {param: Used(param, self._factor) for param in self.params if param.is_in_sums}
 
     def note_step(self, kept: dict[Param, Used]) -> None:
         for param in self.params:
@@ -213,6 +210,11 @@ class Gradients:
         self.changes += 1
         self.engine.note_step()
         self._reset()
+        # The sums now last as long as a `grad` does. The earlier stages are for speed.
+        if self.engine.stage == 3 and self.engine.device.type == "cpu":
+            for param in self.params:
+                param.forget_view("gradient")
+            self.engine.native.release_gradient_memory()
 
     def _copy_used(self) -> None:
         with plain_tensors():

@@ -31,7 +31,14 @@ _VARIABLES = {
     "offload_param_nvme_path": "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_NVME_PATH",
     "zero3_init_flag": "ACCELERATE_DEEPSPEED_ZERO3_INIT",
 }
-_PLACING: tuple[str, ...] = ("stage", "offload", "offload_path", "shard_size")
+_PLACING: tuple[str, ...] = (
+    "stage",
+    "offload",
+    "offload_path",
+    "shard_size",
+    "keep_gathered",
+    "gather",
+)
 _launcher_config: ConfigSource | None = None
 _timeout = 1800.0
 has_sharded = False
@@ -168,6 +175,8 @@ def shard_without_optimizer(
 ) -> ShardedModel:
     """Collective, and its `take_buffers` must follow. It adds no autocast."""
     host = ranks()
+    if all(each.element_size() != 2 for each in model.parameters()):  # They travel as they are.
+        placed = placed | {"gather": None}
     settings = _settings.decide(placed, None, {}, host.size)
     sharded = _shard.build_without_optimizer(model, settings, host, device, is_trained)
     report(sharded, settings)

@@ -1,5 +1,6 @@
 """Finds what tensor parallelism has cut, and the ranks over which that can be sharded."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -61,10 +62,15 @@ def split(
         places = all_values(
             host, "shard", "mesh", torch.tensor(mesh.get_local_rank(), device="cpu")
         )
-        rows = [(places == each).nonzero().flatten().tolist() for each in range(mesh.size())]
-        own: Any = dist.new_subgroups_by_enumeration(rows)[0]
-        host = _launch.host_ranks(own, timeout)
+        host = _launch.host_ranks(_group_of_place(dist.group.WORLD, *places.tolist()), timeout)
     return host, _launch.host_ranks(mesh.get_group(), timeout)
+
+
+@functools.cache  # Optimizers share it, so that their calls are compared.
+def _group_of_place(world: Any, *places: int) -> Any:
+    """Collective. The ranks that have this one's place in their mesh."""
+    rows = [[rank for rank, each in enumerate(places) if each == at] for at in sorted(set(places))]
+    return dist.new_subgroups_by_enumeration(rows)[0]
 
 
 def _find_slice(name: str, tensor: Any, mesh: Any) -> Slice | None:

@@ -52,7 +52,7 @@ class ShardedModel:
         self._expects_gradients = expects_gradients
         self.settings = settings
         self.engine = Engine(ranks, settings, device)
-        self._parts = parts
+        self.parts = parts
         self.passes = Passes(self, self.engine, settings.autocast)
         self.gradients = Gradients(self.engine, settings.options.accumulation_steps)
         self.passes.gradients = self.gradients
@@ -170,7 +170,7 @@ class ShardedModel:
         for each in [self, *others] if self.params else others:
             each.engine.native.wait_for_save()
         with leaving_gpu(new):
-            native = plan.make_engine(ranks, self._parts, self.settings, engine.stream)
+            native = plan.make_engine(ranks, self.parts, self.settings, engine.stream)
 
         self.gradients.set_aside(self.params)
         self.gradients.follow_drops()

@@ -391,13 +391,14 @@ class Optimizer(torch.optim.Optimizer):
         self._set_other_gradients_aside()
         self.wait_for_save()
         self._prepare_for(*_saving.saved_rules(self._model, Path(folder), step))
-        fault_of = functools.partial(_saving.fault_of, self.rank)
+        fault_of = functools.partial(_saving.fault_of, self._model)
         found = self._engine.resume(folder, step, fall_back, allow_missing, skip, fault_of)
         if found is None:
             return None
         self._note_loaded()
         _saving.unpack_arrays(self._update, found)
-        saved = [_saving.unpack_state(data) for data in found.states]
+        ranks = len(_saving.own_files(self._model, found))
+        saved = [_saving.unpack_state(data) for data in found.states[:ranks]]
         groups = saved[0].get("optimizer", {}).get("param_groups", [])
         if [each.get("rule") for each in groups] == [
             each.get("rule") for each in self.param_groups
@@ -437,7 +438,7 @@ class Optimizer(torch.optim.Optimizer):
     ) -> _native.LoadedWeights:
         """Loads a safetensors file, an index, their folder or a checkpoint. No rank holds it whole.
 
-        The result names what was `missing`, `unused` and `resized`. docs/weights.md explains
+        The result names what was `missing`, `unused` and `resized`. docs/checkpoints.md explains
         the options.
         """
         self._model.require_ready("load_weights")

@@ -172,7 +172,7 @@ def _use(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name == "__set__" or name == "__delete__":
             return _set(function, *args)
         if name == "grad" and function is not torch.autograd.grad:
-            return _gradient(args[0])
+            return gradient_of(args[0])
         if _is_about_the_tensor(function, name) or private.is_compiler_at_work():
             return function(*args, **kwargs)
         if private.is_in_compiled_graph():
@@ -352,13 +352,25 @@ def _write(function: Any, name: str, args: Any, kwargs: Any, written: list[Track
     return next((each for each in written if standing[id(each)] is result), result)
 
 
-def _gradient(tensor: torch.Tensor) -> torch.Tensor | None:
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """Within a hook it is this rank's own, as under DDP."""
     param: Param = vars(tensor)[KEY]
     is_local = tensor is not param.tensor or private.is_compiler_at_work()
     if is_local or (private.backward_task() != -1 and tensor.grad is not None):
         return tensor.grad
-    return param.passes.gradients.of(param)
+    gradient = param.passes.gradients.of(param)
+    return None if gradient is None else param.wrap(gradient)
+
+
+def set_gradient(tensor: torch.Tensor, value: torch.Tensor | None) -> None:
+    param: Param = vars(tensor)[KEY]
+    is_own = private.backward_task() != -1 and tensor.grad is not None
+    tensor.grad = None
+    local = None if value is None else param.unwrap(value)
+    if not is_own:
+        param.passes.gradients.replace(param, local)
+    elif local is not None:
+        param.add_gradient(local)
 
 
 def _set(function: Any, tensor: torch.Tensor, value: Any = None) -> None:
@@ -368,13 +380,8 @@ def _set(function: Any, tensor: torch.Tensor, value: Any = None) -> None:
         _set_data(tensor, value)
     elif attribute != "grad" or tensor is not param.tensor:
         setattr(tensor, attribute, value)
-    elif private.backward_task() != -1 and tensor.grad is not None:
-        tensor.grad = None
-        if value is not None:
-            param.add_gradient(value)
     else:
-        tensor.grad = None
-        param.passes.gradients.replace(param, value)
+        set_gradient(tensor, value)
 
 
 def _set_data(tensor: torch.Tensor, values: torch.Tensor) -> None:

@@ -179,8 +179,8 @@ class Param:
                 "Call opt.load_weights or opt.resume"
             )
 
-    def has_view(self, slot: str) -> bool:
-        return slot in self._views
+    def forget_view(self, slot: str) -> None:
+        self._views.pop(slot, None)
 
     def shard_view(self, slot: str) -> torch.Tensor | None:
         """The engine's own memory. None if it is no plain array."""
@@ -230,12 +230,15 @@ class Param:
         with without_subclass_hooks():
             return self.tensor.detach()
 
+    def _count_writes(self) -> int:
+        return private.version(self.tensor)
+
     def note_version(self) -> None:
         with without_subclass_hooks():
-            self._version = private.version(self.tensor)
+            self._version = self._count_writes()
 
     def was_written_unseen(self) -> bool:
-        return private.version(self.tensor) != self._version
+        return self._count_writes() != self._version
 
     def keep(self) -> None:
         """From the end of this lease until `forget_kept`, the storage has a copy of the weight."""
@@ -347,8 +350,8 @@ class Unit:
             self._engine.close(lease, abandoned)
         if written and not abandoned:
             raise UsageError(
-                f"an extension wrote to '{written[0].name}' while its unit ran, which cannot be "
-                "kept. Let it write to a clone, and copy that back"
+                f"an extension wrote to '{written[0].name}' or its local tensor while its unit "
+                "ran, which cannot be kept. Let it write to a clone, and copy that back"
             )
 
     def _take_gradients(self) -> _native.Lease:

@@ -135,20 +135,33 @@ def rules_to_continue(update: OwnStep, saved: dict[str, str], is_old: bool) -> l
     return [first] * len(groups)
 
 
-def fault_of(rank: int, found: _native.Resumed) -> str:
+def own_files(model: ShardedModel, found: _native.Resumed) -> range:
+    """By rank, those of this part of the model. If it was in other parts, they are the first's."""
+    part, parts = (0, 1) if model.parts is None else (model.parts.rank, model.parts.size)
+    if parts != found.parts:
+        return range(len(found.states) // found.parts)
+    return range(part * len(found.states), (part + 1) * len(found.states))
+
+
+def _read_own(model: ShardedModel, found: _native.Resumed) -> dict[str, Any] | None:
+    files = own_files(model, found)
+    return _read(found.folder, files[model.engine.ranks.rank % len(files)])
+
+
+def fault_of(model: ShardedModel, found: _native.Resumed) -> str:
     """Why this rank could not unpack the checkpoint."""
     try:
         for data in found.states:
             unpack_state(data)
-        _read(found.folder, rank % len(found.states))
+        _read_own(model, found)
     except FileError as error:
         return f"'{found.folder}': {error}. Nothing was loaded"
     return ""
 
 
 def unpack_arrays(update: Update, found: _native.Resumed) -> None:
-    model, ranks = update.model, len(found.states)
-    own = _read(found.folder, model.engine.ranks.rank % ranks)
+    model = update.model
+    own = _read_own(model, found)
     if own is None:
         return
     model.buffers.set_extra_states(own["extra"])

@@ -178,6 +178,12 @@ def build(
         roots, chosen, lambda: holder.param_groups, settings, ranks, place, parts=parts
     )
     sharded.take_buffers()
+    if options.gather == "int8" and all(each.shown_dtype.itemsize != 2 for each in sharded.params):
+        warnings.warn(
+            "shardopt: 8-bit gathers have no effect, since no weight of this model is gathered in "
+            "16 bits. Cast the model to bf16 to get them",
+            stacklevel=3,
+        )
     optimizer = Optimizer(sharded, holder)
     if holder is given:
         optimizer._stand_in_for_holder()

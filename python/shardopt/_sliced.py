@@ -15,7 +15,15 @@ from torch.distributed.tensor import DTensor
 from shardopt import _mesh
 from shardopt import _torch_private as private
 from shardopt._native import UsageError
-from shardopt._parameter import KEY, name_of, ordinary_attributes, tensors_in, written_in
+from shardopt._parameter import (
+    KEY,
+    gradient_of,
+    name_of,
+    ordinary_attributes,
+    set_gradient,
+    tensors_in,
+    written_in,
+)
 from shardopt._params import Param
 from shardopt._tensor import ShardedTensor
 from shardopt._torch_private import local_of, plain_tensors, without_subclass_hooks
@@ -73,6 +81,9 @@ class SlicedParam(Param):
     def shown(self) -> torch.Tensor:
         return self._leased
 
+    def _count_writes(self) -> int:
+        return super()._count_writes() + private.version(self._leased)  # For `to_local`.
+
     @contextlib.contextmanager
     def showing_masters(self) -> Iterator[None]:
         self._set_open(False)
@@ -96,7 +107,7 @@ class SlicedParameter(DTensor):
             if name in ("__set__", "__delete__"):
                 return _set(function.__self__.__name__, *args)  # type: ignore[attr-defined]
             if name == "grad" and function is not torch.autograd.grad:
-                return _gradient(args[0])
+                return gradient_of(args[0])
             ours = [each for each in tensors_in((*args, *kwargs.values())) if isinstance(each, cls)]
             is_detached = name in ("data", "detach")  # A write may follow.
             for each in ours if is_detached else written_in(function, name, args, kwargs, cls):
@@ -122,24 +133,14 @@ class SlicedParameter(DTensor):
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
 
-def _gradient(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Within a hook it is this rank's own."""
-    param: Param = vars(tensor)[KEY]
-    if private.backward_task() != -1 and tensor.grad is not None:
-        return tensor.grad
-    gradient = param.passes.gradients.of(param)
-    return None if gradient is None else param.wrap(gradient)
-
-
 def _set(attribute: str, tensor: torch.Tensor, value: Any = None) -> None:
     param: SlicedParam = vars(tensor)[KEY]
-    if attribute == "data" and value is not tensor:
+    if attribute == "grad":
+        set_gradient(tensor, value)
+    elif attribute != "data":
+        setattr(tensor, attribute, value)
+    elif value is not tensor:
         if (value.shape, value.dtype) != (tensor.shape, tensor.dtype):
             raise UsageError(f"'{param.name}' is a DTensor, whose shape and type must stay")
         with plain_tensors():
             ShardedTensor.dense(param.weight, param.shape).copy_(param.unwrap(value.detach()))
-    elif attribute == "grad" and private.backward_task() == -1:
-        tensor.grad = None
-        param.passes.gradients.replace(param, None if value is None else param.unwrap(value))
-    elif attribute != "data":
-        setattr(tensor, attribute, value)

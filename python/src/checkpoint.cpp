@@ -125,6 +125,7 @@ void bind_checkpoint(nb::module_& module, nb::class_<Optimizer>& optimizer) {
       .def_ro("damaged", &so::Resumed::damaged)
       .def_ro("missing", &so::Resumed::missing)
       .def_ro("unused", &so::Resumed::unused)
+      .def_ro("parts", &so::Resumed::parts)
       .def_prop_ro("states", [](const so::Resumed& self) {
         nb::list states;
         for (const std::string& state : self.state) states.append(as_bytes(state));

@@ -255,6 +255,8 @@ nb::class_<Optimizer> bind_optimizer(nb::module_& module) {
              }
              return names;
            })
+      .def("release_gradient_memory",
+           [](Optimizer& self) { self.engine->release_gradient_memory(); })
       .def("update_count", of_param(&Engine::update_count))
       .def("take_over", take_over, WithoutGil())
       .def_prop_rw("counts", counts_of, set_counts)

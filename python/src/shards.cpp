@@ -9,10 +9,14 @@ using HostFloats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
 
 /// Its elements unless they are no plain array, the first, their number, and whether they are all.
 auto shard_of(const Optimizer& self, std::size_t param, std::string_view slot) {
-  const so::Shard own = self.engine->shard(self.param(param), slot);
+  const so::Shard own = self.engine->locate(self.param(param), slot);
+  // A view of the gradient sums may outlast `release_gradient_memory`.
+  const std::pair owner(self.engine, slot == so::slot::gradient
+                                         ? self.engine->state_dict().context.sums_memory()
+                                         : nullptr);
   std::optional<Tensor> view;
   if (own.data != nullptr)
-    view = tensor_over(own.data, so::Shape(own.size), own.type, own.device, self.engine);
+    view = tensor_over(own.data, so::Shape(own.size), own.type, own.device, owner);
   return std::tuple(view, own.first, own.size, own.is_replicated);
 }
 

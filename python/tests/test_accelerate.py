@@ -9,6 +9,7 @@ import torch
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from ranks import outcomes, run
 from shardopt.accelerate import Accelerator
+from test_offload import in_8_bits
 from test_training import plain_toy
 from toy import ADAM, Block, Toy, assert_close, masters, toy_loss, train, train_plainly, weights
 
@@ -191,3 +192,16 @@ def running_mean(rank, kind, broadcast_buffers):
 def test_buffers_follow_rank_0_only_if_ddps_would(broadcast_buffers):
     kinds = Accelerator, accelerate.Accelerator
     assert_close(*(run(2, running_mean, kind, broadcast_buffers) for kind in kinds))
+
+
+def run_reference(_):
+    zero = {"stage": 3, "zero_quantized_weights": True}
+    accelerator = Accelerator(config={"zero_optimization": zero})
+    torch.manual_seed(0)
+    reference, x = torch.nn.Linear(64, 9, bias=False).bfloat16(), torch.randn(2, 64).bfloat16()
+    wanted = x @ in_8_bits(reference.weight).T
+    assert_close(accelerator.prepare(reference.requires_grad_(False))(x), wanted, 0)
+
+
+def test_a_model_with_no_optimizer_is_gathered_as_the_config_says():
+    run(2, run_reference)

@@ -25,7 +25,7 @@ from toy import ADAM, Toy, assert_close, masters, toy_loss, train, train_plainly
 
 pytestmark = cpu_only
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = r"^```(\w*)\n(.*?)^```$"
 
 

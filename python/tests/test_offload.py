@@ -94,3 +94,8 @@ def quantized(_, is_cast):
 @pytest.mark.parametrize(("ranks", "is_cast"), [(1, True), (2, True), (3, False)])
 def test_8_bit_gathers_round_what_the_model_computes_with_and_nothing_else(ranks, is_cast):
     run(ranks, quantized, is_cast)
+
+
+def test_8_bit_gathers_that_would_round_nothing_say_so():
+    with pytest.warns(UserWarning, match="8-bit gathers have no effect"):
+        shardopt.shard(nn.LayerNorm(8), stage=3, precision="bf16", gather="int8")

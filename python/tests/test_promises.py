@@ -11,7 +11,7 @@ import weakref
 import pytest
 import shardopt
 import torch
-from ranks import anonymous_bytes, outcomes, run
+from ranks import DEVICE, anonymous_bytes, outcomes, run
 from toy import ADAM, Block, Toy, assert_close, masters, toy_loss, train, weights
 
 
@@ -181,6 +181,19 @@ def drop_models(rank):
 def test_a_model_that_is_dropped_is_freed():
     for growth, planned in run(2, drop_models):
         assert growth < planned / 2
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="A GPU keeps them")
+def test_at_stage_3_the_sums_are_freed_when_the_gradients_are():
+    model = torch.nn.Linear(4096, 4096, bias=False)
+    optimizer = torch.optim.AdamW(model.parameters())
+    shardopt.shard(model, stage=3, optimizer=optimizer)
+    for zero_grad in (optimizer.zero_grad, model.zero_grad):
+        model(torch.ones(4096)).sum().backward()
+        optimizer.step()
+        before = anonymous_bytes()
+        zero_grad()
+        assert before - anonymous_bytes() > 0.9 * 4 * 4096 * 4096
 
 
 def test_a_state_dict_is_current_while_tensors_of_earlier_ones_are_held():

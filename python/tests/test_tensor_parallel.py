@@ -200,6 +200,36 @@ def without_a_mesh(_, folder):
     assert_close(masters(opt, model), plain(5)[0])
 
 
+class Tracker(nn.Module):
+    def __init__(self, place):
+        super().__init__()
+        self.place = place
+
+    def get_extra_state(self):
+        return self.place
+
+    def set_extra_state(self, place):
+        self.place = place
+
+
+def own_states(rank, folder):
+    def sharded(shape, place):
+        model, _, _ = parallel(shape)
+        model.tracker = Tracker(place)
+        return model, shardopt.shard(model)
+
+    sharded((2, 2), rank)[1].save(folder, state={"seed": rank, "epoch": 7})
+    model, opt = sharded((2, 2), None)
+    assert (opt.resume(folder).state["seed"], model.tracker.place) == (rank, rank)
+    added = {"epoch": 7}  # The first part had the ranks 0 and 2.
+    wanted = [added | {"seed": 0}, added | {"seed": 2}, added, added]
+    assert sharded((4, 1), None)[1].resume(folder).state == wanted[rank]
+
+
+def test_each_rank_gets_its_own_state_back_and_no_other_ranks(tmp_path):
+    run(4, own_states, tmp_path)
+
+
 def refusals(_):
     model, _, loss = parallel((1, 2))
     for options, message in [
@@ -209,6 +239,13 @@ def refusals(_):
     ]:
         with pytest.raises(shardopt.UsageError, match=message):
             shardopt.shard(model, **options)
+    other, _, other_loss = parallel((1, 2))
+    shardopt.shard(other, units=[Block])
+    other.blocks[0].up.register_forward_pre_hook(
+        lambda up, _: up.weight.to_local().zero_() is None or None
+    )
+    with torch.no_grad(), pytest.raises(shardopt.UsageError, match="or its local tensor"):
+        other_loss(0)
     model.blocks[0].norm.bias.data += dist.get_rank()
     train(shardopt.shard(model), loss, range(1))
 

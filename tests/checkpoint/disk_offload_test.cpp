@@ -64,9 +64,17 @@ TEST_CASE("state on a disk has the bits of state in memory, for every stage and 
                     machines);
 }
 
+TEST_CASE("and does if a rule has nothing to store there") {
+  Script script = standard_script(1, 2);
+  script.options.ema = {};
+  script.options.groups[""] = {.rule = so::Sgd()};
+  check_same_bits(play(script, 2, {3, so::DType::fp32, Offload::disk_all}, cpu_machine()),
+                  play(script, 2, {3, so::DType::fp32}, cpu_machine()));
+}
+
 TEST_CASE("and does with more records than buffers") {
   Script script = standard_script(1, 2);
-  script.model.add_param(script.model.units().front(), "large", {3'300'001});
+  script.model.add_param(script.model.units().front(), "large", {1'100'001});
   const Outcome expected = play(script, 1, {2, so::DType::bf16}, cpu_machine());
   for (const Machine& machine : {cpu_machine(), deferred_machine(WorkOrder::newest_first)})
     check_same_bits(play(script, 1, {2, so::DType::bf16, Offload::disk}, machine), expected);
@@ -111,7 +119,7 @@ TEST_CASE("the memory for that state is fixed, and its file has no name and is n
   const so::MemoryPlan large = plan(policies, model_of_size(1000, unit), {}, 1);
   CHECK(large.disk.state() == 12'000 * unit);
   CHECK(large.host.master + large.host.moments == 0);
-  CHECK(large.host.buffers < 40 << 20);
+  CHECK(large.host.buffers < 10 << 20);
 
   const ScratchFolder folder;
   const so::Model model = model_of_size(2, unit);

@@ -103,6 +103,20 @@ TEST_CASE("8-bit moments resume in the same slices, and are refused in others") 
   });
 }
 
+TEST_CASE("what would take a slice for a whole tensor is refused") {
+  so::Model model;
+  model.add_param(model.add_unit("unit"), "a", {2, 3}, {.slice = so::Slice{0, 2, 4}});
+  run_ranks(1, [&](so::Group& group) {
+    so::Options options;
+    const auto opt = make_optimizer({1}, group, model, options);
+    opt->set_all(1);
+    const ScratchFolder folder;
+    check_error([&] { export_weights(*opt, folder / "a.safetensors"); }, {"'a' is a slice"});
+    options.groups[""].rule = so::Muon();
+    check_error([&] { make_optimizer({1}, group, model, options); }, {"'a' is a slice"});
+  });
+}
+
 TEST_CASE("a slice must fit its shape") {
   so::Model model;
   const so::UnitId unit = model.add_unit("unit");

@@ -1,3 +1,5 @@
+#include <shardopt/detail/engine/state_dict.hpp>
+
 #include "support/checks.hpp"
 #include "support/deferred_device.hpp"
 #include "support/script.hpp"
@@ -102,6 +104,29 @@ TEST_CASE("discarded gradients leave no trace") {
       CHECK(last_gradient(opt, m.a) == TwoUnits::all(2));
       CHECK(opt.master_weight(m.b) == TwoUnits::all(1));
     });
+  }
+}
+
+TEST_CASE("release_gradient_memory frees the sums only while there are no gradients") {
+  const TwoUnits m;
+  for (const int stage : {2, 3}) {
+    train({2, {stage, so::DType::fp32}, revealing_options()}, m.model,
+          [&](TestOptimizer& opt, so::Group& group) {
+            const auto is_freed = [&] {
+              const std::weak_ptr sums = opt.engine().state_dict().context.sums_memory();
+              opt.engine().release_gradient_memory();
+              return sums.expired();
+            };
+            opt.set_all(1);
+            for (const float gradient : {2.0F, 3.0F}) {
+              opt.contribute(m.a, gradient);
+              CHECK(!is_freed());
+              opt.step();
+              CHECK(last_gradient(opt, m.a) == TwoUnits::all(gradient));
+              if (group.rank() == 0) CHECK(is_freed());
+            }
+            CHECK(opt.step().grad_norm == 0);
+          });
   }
 }
 

@@ -79,7 +79,7 @@ TEST_CASE("after such a failure, a second try works on all ranks or names the ca
     CHECK((trained == 3 || told == 3));
     if (retried == 3 && trained == 3) ++recoveries;
   }
-  CHECK(recoveries == 3);  // The three arenas.
+  CHECK(recoveries == 4);  // The four arenas.
 }
 
 TEST_CASE("a buffer that a file or a whole copy cannot have is an error, and harms no checkpoint") {

@@ -1,5 +1,4 @@
-// One rank's transfers of Llama 2 on thousands of GPUs. docs/launching.md and topologies.md have
-// the figures.
+// One rank's transfers of Llama 2 on thousands of GPUs.
 
 #include <map>
 #include <shardopt/detail/comm/nccl/nccl_collectives.hpp>

@@ -24,6 +24,7 @@ class Player {
     }
     for (std::size_t index = first; index < end; ++index) {
       const ScriptStep& step = script_.steps[index];
+      if (group_.rank() == 0) opt_.engine().release_gradient_memory();  // It changes no result.
       for (std::size_t action = 0; action < step.actions.size(); ++action) {
         pause(index, action);
         act(index, step.actions[action]);

@@ -35,8 +35,15 @@ SHARDOPT_FUNC void export_weights(StateDict& state, const Path& path,
   if (options.ema) context.require_ema("export_weights");
   const std::vector<SavedParam> params = list_params(context.model);
   const std::vector<std::size_t> chosen = choose_exported(params, options);
-  for (const std::size_t param : chosen)
+  for (const std::size_t param : chosen) {
     state.require_set("export_weights", context.model.params()[param]);
+    if (params[param].slice) {
+      fail(
+          "export_weights: '{}' is a slice of a tensor. Save a checkpoint, whose slices "
+          "`shardopt export` joins",
+          params[param].name);
+    }
+  }
   const Call call = file_call(
       state, "export_weights", path,
       formatted(", '{}'{}{}", options.prefix, options.trainable_only ? ", trainable_only" : "",

@@ -98,6 +98,8 @@ struct Manifest {
   /// By part of the model, and in each by rank.
   std::vector<FileRecord> files{};
   int parts = 1;
+  /// How many parts a reader has made one.
+  int joined = 1;
   /// Only rank 0's file has it.
   Saver saver{};
 

@@ -66,9 +66,8 @@ inline std::optional<SavedParam> whole_of(std::vector<SavedParam> slices) {
     return std::pair(each.slice->first, each.shape.elements());
   });
   const auto kind = [](const SavedParam& each) {
-    std::vector<std::int64_t> shape(each.shape.begin(), each.shape.end());
-    shape[each.slice->dimension] = each.slice->whole;
-    return std::tuple(shape, each.slice->dimension, each.frozen, each.rule, each.type);
+    return std::tuple(to_string(whole_shape(each.shape, *each.slice)), each.slice->dimension,
+                      each.frozen, each.rule, each.type);
   };
   SavedParam whole = slices.front();
   whole.pieces.clear();
@@ -138,7 +137,7 @@ inline Manifest joined_parts(Manifest manifest) {
         manifest.parts, shortened(*split.begin()));
   }
   drop_copies(manifest);
-  manifest.parts = 1;
+  manifest.joined = std::exchange(manifest.parts, 1);
   return manifest;
 }
 

@@ -55,7 +55,8 @@ class Restorer {
     Resumed resumed{.step = manifest_.step,
                     .folder = folder_,
                     .missing = joined(loader_.match().missing, loader_.missing_buffers),
-                    .unused = joined(loader_.match().unused, loader_.unused_buffers)};
+                    .unused = joined(loader_.match().unused, loader_.unused_buffers),
+                    .parts = manifest_.parts * manifest_.joined};
     const Model& model = state_.context.model;
     for (const ParamId param : model.params()) {
       const SourceParam* saved = loader_.source_of(param.index());

@@ -1,6 +1,6 @@
 #pragma once
 
-// The keys of DeepSpeed 0.20 that give no setting of their own: inert, retired or refused.
+// The keys of DeepSpeed 0.20 that are known, retired or refused.
 
 #include <algorithm>
 #include <array>

@@ -98,6 +98,7 @@ class SHARDOPT_STD_LAYOUT Engine {
 
   StepResult step(const StepOptions& given);
   void discard_gradients();
+  void release_gradient_memory();
   void synchronize();
   void set_stream(void* stream);
 
@@ -124,6 +125,8 @@ class SHARDOPT_STD_LAYOUT Engine {
   double reduce_gradients();
   void set_has_gradient(ParamId param, bool has);
   [[nodiscard]] Shard shard(ParamId param, std::string_view name) const;
+  /// The same, whether or not the gradient sums are complete yet.
+  [[nodiscard]] Shard locate(ParamId param, std::string_view name) const;
   void read_shard(ParamId param, std::string_view name, std::span<float> values) const;
   void write_shard(ParamId param, std::string_view name, std::span<const float> values);
   void publish(std::span<const ParamId> written);
@@ -144,8 +147,9 @@ class SHARDOPT_STD_LAYOUT Engine {
   [[nodiscard]] StateDict& state_dict() const { return *state_dict_; }
 
  private:
-  /// `reduced` lasts from `reduce_gradients` to the next backward lease or step.
-  enum class GradPhase : std::uint8_t { collecting, reduced };
+  /// `cleared` lasts from a step to the next backward lease, and `reduced` from `reduce_gradients`
+  /// to the next of those.
+  enum class GradPhase : std::uint8_t { cleared, collecting, reduced };
 
   /// Local. Makes the parts that reserve memory, and allocates none of it.
   Engine(const Policies& policies, const StageParts& stage, const Model& model,
@@ -193,7 +197,7 @@ class SHARDOPT_STD_LAYOUT Engine {
   std::unique_ptr<TensorNorms> norms_;
   std::unique_ptr<StepTimer> timer_;
   std::unique_ptr<StateDict> state_dict_;
-  GradPhase phase_ = GradPhase::collecting;
+  GradPhase phase_ = GradPhase::cleared;
 };
 
 /// Any `Optimizer`.

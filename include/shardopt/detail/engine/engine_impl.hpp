@@ -152,8 +152,10 @@ SHARDOPT_FUNC OpenLease Engine::open(UnitId unit, OpenLease lease) {
         if (lease.ema) buffers.averages = ema_->unshard(segment);
       }
     });
+    if (lease.ema) context_->require_intact_state();  // It may have been read from a disk.
     if (!lease.backward) return;
     phase_ = GradPhase::collecting;
+    context_->hold_sums(true);
     timer_->time(&StepTimings::reductions, Stream::trainer, [&] {
       for (const std::size_t segment : segments)
         lease[context_->type(segment)].gradients = grads_->open(segment);
@@ -256,7 +258,9 @@ SHARDOPT_FUNC void Engine::finish_reductions(std::string_view function) {
   group().failing_together([&] {
     group().announce(context_->call(function));
     timer_->time(&StepTimings::reductions, Stream::trainer, [&] {
-      if (phase_ == GradPhase::collecting) {
+      if (phase_ != GradPhase::reduced) {
+        phase_ = GradPhase::collecting;
+        context_->hold_sums(true);
         grads_->flush(*reducer_);
         reducer_->finish();
         for (std::size_t segment = 0; segment < context_->layout.segments.size(); ++segment)
@@ -332,12 +336,16 @@ SHARDOPT_FUNC void Engine::clear_gradients() {
   reducer_->clear();
   sums_->clear();
   grad_tracker_->clear();
-  phase_ = GradPhase::collecting;
+  phase_ = GradPhase::cleared;
 }
 
 SHARDOPT_FUNC void Engine::discard_gradients() {
   (void)state_dict_->begin("discard_gradients", {}, 0);
   clear_gradients();
+}
+
+SHARDOPT_FUNC void Engine::release_gradient_memory() {
+  if (phase_ == GradPhase::cleared) context_->hold_sums(false);
 }
 
 SHARDOPT_FUNC void Engine::synchronize() {

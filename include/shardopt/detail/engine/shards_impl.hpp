@@ -41,6 +41,12 @@ SHARDOPT_FUNC void Engine::set_has_gradient(ParamId param, bool has) {
 }
 
 SHARDOPT_FUNC Shard Engine::shard(ParamId param, std::string_view name) const {
+  const bool has_sums = name == slot::gradient && !state_dict_->is_frozen(model().index_of(param));
+  if (has_sums && phase_ != GradPhase::reduced) fail("shard: call reduce_gradients first");
+  return locate(param, name);
+}
+
+SHARDOPT_FUNC Shard Engine::locate(ParamId param, std::string_view name) const {
   const RankContext& context = *context_;
   const StateDict& state = *state_dict_;
   const std::size_t index = model().index_of(param);
@@ -65,7 +71,6 @@ SHARDOPT_FUNC Shard Engine::shard(ParamId param, std::string_view name) const {
   LocalTensor local{nullptr, state.elements(index)};
   if (name == slot::gradient) {
     if (state.is_frozen(index)) fail("'{}' is frozen, and has no gradient", model().name(param));
-    if (phase_ != GradPhase::reduced) fail("shard: call reduce_gradients first");
     local.type = context.sum_type(context.layout.segments[at.segment]);
     if (!local.elements.empty())
       local.data = sums_->sum_at(at.segment, at.range.begin + local.elements.begin);

@@ -163,6 +163,11 @@ class GroupTable {
       fail("'{}' has shape {}, but {} is for matrices{}. Put it into a group with another rule",
            model.name(param), to_string(model.shape(param)), rule.name, group.where());
     }
+    if (rule.needs_matrices() && model.options(param).slice) {
+      fail(
+          "'{}' is a slice, but {} needs the whole matrix{}. Put it into a group with another rule",
+          model.name(param), rule.name, group.where());
+    }
     while (index < rules_.size() && !rules_[index].is_same_type(rule)) ++index;
     if (index == rules_.size()) rules_.push_back(rule);
   }

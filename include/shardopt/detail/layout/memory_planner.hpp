@@ -29,6 +29,8 @@ enum class Arena : std::uint8_t {
   pageable,
   /// One for all ranks, which each count their share of it. The collectives own it.
   common,
+  /// The gradient sums of the CPU device, which a trainer may free between two steps.
+  sums,
   /// A DiskArena.
   disk,
 };
@@ -74,8 +76,9 @@ class MemoryPlanner {
 
   /// Arrays that lie a power of two apart fight over the same cache lines. On a Zen 3, that made
   /// the update of 64 Mi parameters five times as slow.
+  static constexpr std::int64_t gap = 5 * alignment;
   static std::int64_t gap_after(std::int64_t padded) {
-    return padded >= (1 << 20) && padded % 4096 == 0 ? 5 * alignment : 0;
+    return padded >= (1 << 20) && padded % 4096 == 0 ? gap : 0;
   }
 
   /// Room that this rank does not use, and that keeps its plan the same as the others'.
@@ -97,9 +100,11 @@ class MemoryPlanner {
  private:
   static std::size_t index(Arena arena) { return static_cast<std::size_t>(arena); }
 
+  static constexpr std::size_t arenas = static_cast<std::size_t>(Arena::disk) + 1;
+
   MemoryPlan plan_;
-  std::array<std::int64_t, 6> sizes_{};
-  std::array<std::byte*, 6> starts_{};
+  std::array<std::int64_t, arenas> sizes_{};
+  std::array<std::byte*, arenas> starts_{};
 };
 
 }  // namespace shardopt::detail

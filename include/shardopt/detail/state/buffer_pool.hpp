@@ -43,11 +43,12 @@ class BufferPool {
 
   /// `shard_of(unit_layout)` gives the elements per shard that a buffer holds of that segment.
   /// `spare` more buffers are shared, for transfers that run ahead of the leases. With no arena,
-  /// the buffers have no memory, and the pool only counts leases.
+  /// the buffers have no memory, and the pool only counts leases. `claim` chooses among the first
+  /// `most_idle` idle buffers, so that a CPU's others get pages only if they are needed.
   template <class ShardOf>
   BufferPool(RankContext& context, std::optional<Arena> arena, const ShardOf& shard_of,
-             int spare = 0)
-      : context_(context) {
+             int spare = 0, std::size_t most_idle = SIZE_MAX)
+      : context_(context), most_idle_(most_idle) {
     for (const SegmentLayout& segment : context.layout.segments)
       segments_.push_back({segment.bytes(context.shards * shard_of(segment))});
     for (const DType type : all_dtypes) {
@@ -221,17 +222,20 @@ class BufferPool {
     buffer.segment.reset();
   }
 
-  static Buffer* longest_idle(OfType& same) {
+  Buffer* longest_idle(OfType& same) const {
     Buffer* best = nullptr;
-    for (std::size_t i = same.first_shared; i < same.buffers.size(); ++i) {
+    for (std::size_t i = same.first_shared, idle = 0; i < same.buffers.size() && idle < most_idle_;
+         ++i) {
       Buffer& buffer = same.buffers[i];
-      if (buffer.leases == 0 && (best == nullptr || buffer.last_use < best->last_use))
-        best = &buffer;
+      if (buffer.leases > 0) continue;
+      ++idle;
+      if (best == nullptr || buffer.last_use < best->last_use) best = &buffer;
     }
     return best;
   }
 
   RankContext& context_;
+  std::size_t most_idle_;
   std::vector<Segment> segments_;
   std::array<OfType, all_dtypes.size()> by_type_;
   std::deque<Buffer> kept_;

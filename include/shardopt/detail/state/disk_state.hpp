@@ -45,11 +45,15 @@ class DiskState {
                                        (std::ssize(loaded_) * buffer_bytes_) + sector_bytes);
   }
 
+  /// A run may have nothing to store: no moments, and weights that are their own masters.
+  [[nodiscard]] bool holds(std::size_t segment, const RuleRun& run) const {
+    return context_.is_on_disk(segment) && record_bytes(run, 1) > 0;
+  }
+
   /// Once, when the file has been made.
   void start() {
     if (buffer_bytes_ == 0) return;
     for (std::size_t segment = 0; segment < context_.layout.segments.size(); ++segment) {
-      if (!context_.is_on_disk(segment)) continue;
       // They are cut where tiles are, and wherever an update may be.
       state_.range(segment).in_chunks(context_.own_shard(segment).size(), [&](Range shard) {
         shard.in_chunks(record_elements, [&](Range chunk) {
@@ -59,7 +63,8 @@ class DiskState {
       });
     }
     timeout_ = std::chrono::ceil<std::chrono::seconds>(context_.group().timeout());
-    queue_.emplace(context_.disk().file(), loaded_.size());
+    context_.group().failing_together(
+        [&] { queue_.emplace(context_.disk().file(), loaded_.size()); });
   }
 
   /// Calls `visit(elements, record)` for the records in `part` of a segment's range. If it `writes`
@@ -102,20 +107,21 @@ class DiskState {
     Range in_file;
   };
 
-  /// For Adam that is 6 MiB.
-  static constexpr std::int64_t record_elements = std::int64_t{64} * tile_elements;
+  /// For Adam that is 1.5 MiB, so that all buffers stay in the cache. With four times as much, a
+  /// step on a Zen 5 took a fifth longer.
+  static constexpr std::int64_t record_elements = std::int64_t{16} * tile_elements;
   static constexpr std::size_t read_ahead = 2;
   /// Of a record: the gaps after its arrays, and the rest of its last sector.
   static constexpr std::int64_t most_padding =
-      (6 * alignment * (3 + 2 * max_moments)) + sector_bytes;
+      ((alignment + MemoryPlanner::gap) * (3 + 2 * max_moments)) + sector_bytes;
 
   [[nodiscard]] std::int64_t record_bytes(const RuleRun& run, std::int64_t elements) const {
     return round_up(slots_.of(run.first_param).offset_in_record(nullptr, elements), sector_bytes);
   }
 
   void add_record(std::size_t segment, const RuleRun& run, Range part) {
+    if (part.empty() || !holds(segment, run)) return;
     const std::int64_t bytes = record_bytes(run, part.size());
-    if (part.empty()) return;
     const std::int64_t start = records_.empty() ? 0 : records_.back().in_file.end;
     records_.push_back({segment, part, {start, start + bytes}});
     const SlotTable& table = slots_.of(run.first_param);
@@ -142,7 +148,6 @@ class DiskState {
   }
 
   void transfer(std::size_t index, IoQueue::Direction direction) {
-    if (records_[index].in_file.empty()) return;
     queue_->start(slot_of(index), direction, records_[index].in_file, buffer_of(index));
   }
 

@@ -139,13 +139,16 @@ class GradShard : public GradientSink {
         sums_{state.array(false, bytes_of), state.array(true, bytes_of)},
         released_(context.reserve_event()),
         has_sum_(context.layout.segments.size()) {
-    const Arena in_reach = state.gathers_gradients() ? Arena::shared : Arena::device;
+    const auto arena = [&](Arena usual) {
+      if (state.gathers_gradients()) return Arena::shared;
+      return context.separate_memories() || context.options.allocator ? usual : Arena::sums;
+    };
     auto& [kept, offloaded] = sums_;
-    kept.region = context.planner.reserve(in_reach, &MemoryUse::gradients, kept.bytes());
-    const Arena on_cpu = state.gathers_gradients() ? Arena::shared : Arena::pageable;
+    kept.region =
+        context.planner.reserve(arena(Arena::device), &MemoryUse::gradients, kept.bytes());
     offloaded.region =
-        context.planner.reserve(context.separate_memories() ? Arena::host : on_cpu, Space::host,
-                                &MemoryUse::gradients, offloaded.bytes());
+        context.planner.reserve(context.separate_memories() ? Arena::host : arena(Arena::pageable),
+                                Space::host, &MemoryUse::gradients, offloaded.bytes());
   }
 
   /// Takes the squares of this rank's shard again.

@@ -91,6 +91,7 @@ class RankContext : public EngineConfig {
     allocate_together(*group_, set_up, [&] {
       device_memory_ = device_->allocate(Space::device, planner.bytes(Arena::device));
       host_memory_ = device_->allocate(Space::host, planner.bytes(Arena::host));
+      hold_sums(true);
       if (planner.bytes(Arena::pageable) > 0)
         pageable_memory_ = device_->allocate(Space::pageable, planner.bytes(Arena::pageable));
     });
@@ -114,6 +115,16 @@ class RankContext : public EngineConfig {
     planner.place(Arena::common, collectives_->common_arena().get());
     for (Event& event : events_) event = device_->make_event();
   }
+
+  /// Allocates Arena::sums unless it is there, or frees it. Nothing reads a sum before it writes
+  /// it.
+  void hold_sums(bool holds) {
+    if (holds == (sums_memory_ != nullptr) || planner.bytes(Arena::sums) == 0) return;
+    sums_memory_ = holds ? allocate_untouched(planner.bytes(Arena::sums)) : nullptr;
+    planner.place(Arena::sums, sums_memory_.get());
+  }
+
+  [[nodiscard]] Allocation sums_memory() const { return sums_memory_; }
 
   /// For memory that one rank may free while the others go on.
   [[nodiscard]] Allocation adopt(Allocation memory) const {
@@ -184,6 +195,7 @@ class RankContext : public EngineConfig {
   Allocation device_memory_;
   Allocation host_memory_;
   Allocation pageable_memory_;
+  Allocation sums_memory_;
   std::shared_ptr<Collectives> collectives_;
 };
 

@@ -17,9 +17,12 @@ namespace shardopt::detail {
 class ShardedGrads final : public Grads {
  public:
   explicit ShardedGrads(RankContext& context)
-      : context_(context), pool_(context, Arena::shared, [](const SegmentLayout& segment) {
-          return segment.trainable_shard;
-        }) {
+      : context_(context),
+        // On a CPU, one buffer is written while one is reduced.
+        pool_(
+            context, Arena::shared,
+            [](const SegmentLayout& segment) { return segment.trainable_shard; }, 0,
+            context.separate_memories() ? SIZE_MAX : 2) {
     std::int64_t saving = 0;
     for (const SegmentLayout& segment : context.layout.segments)
       saving += segment.bytes(context.shards * segment.trainable_shard);

@@ -86,9 +86,8 @@ class SlotTable {
     for (const Slot& slot : slots_) {
       for (const Slot::Array& array : slot.arrays) {
         if (&array == wanted) return offset;
-        const std::int64_t bytes =
-            array.weights != nullptr ? 0 : round_up(array.bytes(elements), alignment);
-        offset += bytes + MemoryPlanner::gap_after(bytes);
+        if (array.weights == nullptr)
+          offset += round_up(array.bytes(elements), alignment) + MemoryPlanner::gap;
       }
     }
     return offset;

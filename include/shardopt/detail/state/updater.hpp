@@ -153,8 +153,7 @@ class Updater {
     };
     const Range own = run.range.within(part);
     if (own.empty()) return;
-    context_.is_on_disk(segment) ? disk_.stream(segment, own, writes, launch)
-                                 : launch(own, nullptr);
+    disk_.holds(segment, run) ? disk_.stream(segment, own, writes, launch) : launch(own, nullptr);
   }
 
   Mirrored<TileNorms> norms_;
