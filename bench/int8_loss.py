@@ -28,7 +28,7 @@ def held_out_loss(model: torch.nn.Module) -> float:
 pretrained = transformers.AutoModelForCausalLM.from_pretrained(NAME)
 losses = {"before": held_out_loss(pretrained)}
 for gather in ("exact", "int8"):
-    model = copy.deepcopy(pretrained).bfloat16()  # So that the embedding is quantized too.
+    model = copy.deepcopy(pretrained).bfloat16()  # So that the embeddings are quantized too.
     opt = shardopt.shard(model, stage=3, gather=gather, lr=1e-4, max_grad_norm=1.0, device="cpu")
     for step in range(STEPS):
         row = training[step * opt.world_size + opt.rank]

@@ -12,6 +12,8 @@ for name in "${machines[@]}"; do
 done
 for _ in 1 2 3; do
   for case in 'step<so::Stage3>' int8_step; do
-    launch 4 -np 2 --map-by node "$program" --benchmark_filter="^$case" 2>&1 | tail -n 1
+    # The second quotes are for the shell in the namespace.
+    launch 4 -np 2 --map-by node "$program" --benchmark_filter="'^$case'" \
+      --benchmark_color=false 2>&1 | grep "^$case"
   done
 done

@@ -81,7 +81,7 @@ def quantized(_, is_cast):
     zero = {"stage": 3, "zero_quantized_weights": True}
     options = {"config": {"zero_optimization": zero}} if is_cast else {"stage": 3, "gather": "int8"}
     opt = shardopt.shard(model, precision="bf16", **options)
-    for param in [*rounded[0].parameters(), *rounded[2].parameters()]:
+    for param in (rounded[0].weight, rounded[2].weight):
         param.data.copy_(in_8_bits(param))
     x = torch.randn(4, 70).to(opt.device, dtype)
     with torch.autocast(opt.device.type, torch.bfloat16):

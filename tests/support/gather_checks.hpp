@@ -29,17 +29,23 @@ inline Values in_8_bits(const Values& masters, so::DType type) {
 inline void check_int8_gather(Job job) {
   so::Model model;
   const so::UnitId unit = model.add_unit("unit");
-  const so::ParamId loud = model.add_param(model.add_unit("first"), "loud", {2048});
-  const so::ParamId odd = model.add_param(unit, "odd", {1001});
-  const so::ParamId tiny = model.add_param(unit, "tiny", {5});
+  const so::ParamId loud = model.add_param(model.add_unit("first"), "loud", {32, 64});
+  const so::ParamId odd = model.add_param(unit, "odd", {7, 143});
+  const so::ParamId gain = model.add_param(unit, "gain", {1500});
+  const so::ParamId tiny = model.add_param(unit, "tiny", {1, 5});
+  const so::ParamId bias = model.add_param(unit, "bias", {3});
+  const so::ParamId fixed = model.add_param(unit, "fixed", {600}, {.frozen = true});
   const so::ParamId norm = model.add_param(unit, "norm", {300}, {.type = so::DType::fp32});
-  const so::ParamId mask = model.add_param(unit, "mask", {700}, {.frozen = true});
+  const so::ParamId mask = model.add_param(unit, "mask", {7, 100}, {.frozen = true});
   job.options.gather = so::Gather::int8;
   job.options.loss_scale = {.initial = 1, .dynamic = false};
   train(job, model, [&](TestOptimizer& opt, so::Group&) {
     const auto expected = [&](so::ParamId param) {
       const Values masters = opt.master_weight(param);
-      return param == norm ? masters : in_8_bits(masters, job.policies.precision);
+      const so::DType type = job.policies.precision;
+      if (param == gain || param == bias || param == fixed)
+        return to_values(to_bytes(masters, type), type);
+      return param == norm ? masters : in_8_bits(masters, type);
     };
     for (const so::ParamId param : model.params()) {
       Values values = noise(param.index(), model.shape(param).elements(), param == loud ? 100 : 1);
@@ -51,7 +57,7 @@ inline void check_int8_gather(Job job) {
     }
     for (int step = 0; step < 3; ++step) {
       for (const so::ParamId param : model.params()) CHECK(opt.weight(param) == expected(param));
-      for (const so::ParamId param : {loud, odd, tiny, norm}) opt.contribute(param, 1);
+      for (const so::ParamId param : {loud, odd, gain, tiny, norm}) opt.contribute(param, 1);
       opt.step();
     }
     const auto lease = opt.forward(unit);

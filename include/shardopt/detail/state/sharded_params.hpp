@@ -12,6 +12,7 @@
 #include "shardopt/detail/comm/staging.hpp"
 #include "shardopt/detail/layout/segment_array.hpp"
 #include "shardopt/detail/state/buffer_pool.hpp"
+#include "shardopt/detail/state/exact_vectors.hpp"
 #include "shardopt/detail/state/host_gather.hpp"
 #include "shardopt/detail/state/prefetch_order.hpp"
 #include "shardopt/detail/state/stage_parts.hpp"
@@ -28,8 +29,9 @@ namespace shardopt::detail {
 /// If all ranks have one memory, their shards lie side by side in it. A lease then gathers nothing,
 /// and only waits until all have updated the segment.
 ///
-/// With Gather::int8, a buffer has room for the quantized blocks after the weights. Those are what
-/// is gathered, and the first lease decodes them all, so that every rank sees the same.
+/// With Gather::int8, a buffer has room for the quantized blocks and the ExactVectors after the
+/// weights. Those are what is gathered, and the first lease decodes them all, so that every rank
+/// sees the same.
 ///
 /// With hybrid sharding a rank also holds its replicas' shards, which it gathers after the update.
 /// A lease then needs only the shard group.
@@ -41,12 +43,14 @@ class ShardedParams final : public Params {
         on_host_(context.policies.offloads_weights && context.separate_memories()),
         is_whole_(!on_host_ && !context.options.poison_leases &&
                   context.options.gather == Gather::exact && has_one_memory(context)),
+        vectors_(ExactVectors::of(context)),
         pool_(
             context, pool_arena(),
             [&](const SegmentLayout& segment) {
               const std::int64_t blocks =
                   context.is_quantized(segment) ? quantized_bytes(segment.shard()) : 0;
-              return segment.shard() + (blocks / size_of(segment.type));
+              return segment.shard() + (blocks / size_of(segment.type)) +
+                     vectors_[segment.index].elements;
             },
             std::max(0, context.options.prefetch_depth - 1)),
         order_(context.layout.units.size()),
@@ -225,6 +229,20 @@ class ShardedParams final : public Params {
       if (elements > 0) buffer.work = gather(layout, buffer, before, elements);
       before += elements;
     }
+    if (!vectors_[segment].pieces.empty()) buffer.work = gather_vectors(layout, buffer);
+  }
+
+  Work gather_vectors(const SegmentLayout& layout, const BufferPool::Buffer& buffer) {
+    const int member = context_.team(Scope::shard_group).member;
+    std::byte* own = vectors_in(buffer, layout, member);
+    for (const ExactVectors::Piece& piece : vectors_[layout.index].pieces) {
+      if (piece.member != member) continue;
+      context_.device().copy(own + layout.bytes(piece.offset), local(piece.param).data,
+                             layout.bytes(piece.elements.size()), Stream::fetch);
+    }
+    return context_.collectives().start(AllGather{own, vectors_in(buffer, layout, 0),
+                                                  layout.bytes(vectors_[layout.index].elements)},
+                                        Stream::fetch);
   }
 
   /// The range in which one shard has so many elements, and so many `before` them.
@@ -256,6 +274,13 @@ class ShardedParams final : public Params {
                                              layout.bytes(context_.shards * layout.shard()));
   }
 
+  [[nodiscard]] std::byte* vectors_in(const BufferPool::Buffer& buffer, const SegmentLayout& layout,
+                                      int member) const {
+    const std::int64_t whole = context_.shards * layout.shard();
+    return buffer.data() + quantized_bytes(whole) +
+           layout.bytes(whole + (member * vectors_[layout.index].elements));
+  }
+
   void decode(std::size_t segment) {
     if (!std::exchange(segments_[segment].is_encoded, false)) return;
     const BufferPool::Buffer& buffer = *pool_.find(segment);
@@ -264,12 +289,19 @@ class ShardedParams final : public Params {
     context_.device().quantize({buffer.data(), layout.type, blocks_in(buffer, layout),
                                 context_.shards * layout.shard() / block_elements, true},
                                Stream::trainer);
+    for (const ExactVectors::Piece& piece : vectors_[segment].pieces) {
+      context_.device().copy(buffer.data() + context_.layout.offset_in_segment(piece.param) +
+                                 layout.bytes(piece.elements.begin),
+                             vectors_in(buffer, layout, piece.member) + layout.bytes(piece.offset),
+                             layout.bytes(piece.elements.size()), Stream::trainer);
+    }
   }
 
   const RankContext& context_;
   bool on_host_;
   /// Whether `shards_` has whole segments, which a lease shows where they are.
   bool is_whole_;
+  std::vector<ExactVectors> vectors_;
   BufferPool pool_;
   PrefetchOrder order_;
   std::vector<Segment> segments_;
