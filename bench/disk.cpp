@@ -33,6 +33,7 @@ class PlainFile {
   void read_while_writing() const {
     const auto reading = std::async(std::launch::async, [&] { pass(::pread); });
     pass(::pwrite);
+    reading.wait();
   }
 
  private:

@@ -20,9 +20,9 @@ rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)
 held_out, training = rows[:20], rows[20:]
 
 
-@torch.no_grad()
 def held_out_loss(model: torch.nn.Module) -> float:
-    return sum(float(model(row, labels=row).loss) for row in held_out) / len(held_out)
+    with torch.no_grad():
+        return sum(float(model(row, labels=row).loss) for row in held_out) / len(held_out)
 
 
 pretrained = transformers.AutoModelForCausalLM.from_pretrained(NAME)

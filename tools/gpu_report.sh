@@ -180,7 +180,8 @@ find_python() {
 
 stage_python() {
   find_python || return
-  local tests=(python/tests/test_{gpu,direct,passes,tensors,precision,optimizers,offload}.py) case mode ms mib text their_ms their_mib
+  local tests=(python/tests/test_{gpu,direct,passes,tensors,precision,optimizers,offload,tensor_parallel}.py)
+  local case mode ms mib text their_ms their_mib
   local launched=python/tests/test_unchanged.py::test_the_flags_of_deepspeed_start_a_trainer_that_generates
   $simulated || tests+=(python/tests/test_compile.py) # Inductor's kernels need a GPU.
   local workers=$((($(nproc) + 2) / 2))

@@ -31,7 +31,7 @@ MALLOC = {
 }
 
 # The fastest found. contiguous_gradients=False looks faster, but gives a wrong norm.
-ZERO = {
+ZERO: dict[str, dict[str, object]] = {
     "zero1": {"stage": 1, "reduce_bucket_size": 10**7, "reduce_scatter": False},
     "zero2": {"stage": 2, "reduce_bucket_size": 10**7, "reduce_scatter": False},
     "zero3": {"stage": 3, "reduce_bucket_size": 10**7},

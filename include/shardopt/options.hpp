@@ -66,7 +66,7 @@ constexpr std::string_view to_string(Gather gather) {
 
 /// All ranks pass the same options, but for `device`, `allocator`, `threads`, `communication_sms`,
 /// `offload_path` and the memory limits.
-struct Options {
+struct Options {  // NOLINT(*.Padding): designated initializers fix the order
   AdamOptions adam{};
   /// Clips the L2 norm over all parameters and ranks. 0 turns clipping off.
   double max_grad_norm = 0;

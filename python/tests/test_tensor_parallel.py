@@ -79,6 +79,7 @@ def parallel(shape, sequence=False, device=None):
     """With `sequence`, every parameter is a DTensor, and the norms' gradients are partial sums."""
     if not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo")
+    dist.group.WORLD.bound_device_id = None  # The simulator cannot split a communicator.
     mesh = init_device_mesh(DEVICE, shape, mesh_dim_names=("dp", "tp"))
     between = Shard(1) if sequence else Replicate()
     plan = {

@@ -149,9 +149,10 @@ TEST_CASE("quantizing has the scalar kernel's bits on every target, for every 16
         std::vector<std::uint16_t> bits(count);
         for (std::size_t i = 0; i < count; ++i) bits[i] = static_cast<std::uint16_t>(i * stride);
         std::vector<QuantizedBlock> blocks(count / block_elements);
-        for (const bool decodes : {false, true})
+        for (const bool decodes : {false, true}) {
           kernel({bits.data(), type, blocks.data(), std::ssize(blocks), decodes},
                  {0, std::ssize(blocks)});
+        }
         return bits;
       };
       const std::vector<std::uint16_t> expected = round_trip(scalar::quantize);

@@ -199,9 +199,10 @@ class Loader {
         *given.weight, state_.elements(param),
         [&](const Values& values) {
           const std::byte* floats = convert(values, DType::fp32).data;
-          for (std::int64_t i = 0; i < values.elements.size(); ++i)
+          for (std::int64_t i = 0; i < values.elements.size(); ++i) {
             sum +=
                 hash({floats + (4 * i), 4}, static_cast<std::uint64_t>(values.elements.begin + i));
+          }
         },
         slice_of(param, given));
     reader.load();

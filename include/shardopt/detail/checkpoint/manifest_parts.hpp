@@ -80,9 +80,10 @@ inline std::optional<SavedParam> whole_of(std::vector<SavedParam> slices) {
   if (end != slices.front().slice->whole) return std::nullopt;
   whole.shape = whole_shape(whole.shape, *slices.front().slice);
   for (const SavedParam& each : slices) {
-    for (const Piece& piece : each.pieces)
+    for (const Piece& piece : each.pieces) {
       whole.pieces.push_back(
           {piece.file, piece.elements, nullptr, SliceMap::of(each.shape, *each.slice)});
+    }
     whole.steps = std::max(whole.steps, each.steps);
   }
   const bool lacks_some = std::ranges::any_of(slices, &SavedParam::is_left_out);
@@ -95,7 +96,7 @@ inline void join_slices(Manifest& manifest) {
   std::map<std::string, std::vector<SavedParam>> by_name;
   for (const SavedParam& param : manifest.params) by_name[param.name].push_back(param);
   std::set<std::string> joined;
-  for (SavedParam& param : std::exchange(manifest.params, {})) {
+  for (const SavedParam& param : std::exchange(manifest.params, {})) {
     if (joined.contains(param.name)) continue;
     std::optional<SavedParam> whole = whole_of(by_name[param.name]);
     if (whole) {

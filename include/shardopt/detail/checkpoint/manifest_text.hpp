@@ -54,9 +54,10 @@ inline Json to_json(const SavedParam& param) {
   if (param.frozen && param.type) entry["dtype"] = dtype_name(*param.type);
   if (param.part > 0) entry["part"] = param.part;
   if (param.replicated) entry["replicated"] = true;
-  if (const auto& slice = param.slice)
+  if (const auto& slice = param.slice) {
     entry["slice"] = {
         {"dimension", slice->dimension}, {"first", slice->first}, {"whole", slice->whole}};
+  }
   return entry;
 }
 

@@ -120,10 +120,11 @@ class Resolver {
     const auto ratio =
         keys_.get("zero_optimization.offload_optimizer.ratio", [&](const Entry& entry) {
           if (as_number(entry) > 1) refuse(entry, "but must be 0 to 1");
-          if (as_number(entry) < 1 && offloads_weights(*config_.offload.value))
+          if (as_number(entry) < 1 && offloads_weights(*config_.offload.value)) {
             refuse(entry,
                    "but no state can stay on the device while the weights leave it. Remove this "
                    "key, or offload_param");
+          }
           return as_number(entry);
         });
     if (ratio.value) config_.offload_ratio = ratio;

@@ -35,9 +35,10 @@ SHARDOPT_FUNC double Engine::reduce_gradients() {
 SHARDOPT_FUNC void Engine::set_has_gradient(ParamId param, bool has) {
   const Shard sums = shard(param, slot::gradient);
   grad_tracker_->set_touched(param.index(), has);
-  if (!has)
+  if (!has) {
     sums_->zero(context_->layout.params[param.index()].segment, static_cast<std::byte*>(sums.data),
                 sums.size * size_of(sums.type));
+  }
 }
 
 SHARDOPT_FUNC Shard Engine::shard(ParamId param, std::string_view name) const {

@@ -30,9 +30,10 @@ class Mirrored {
   static std::int64_t bytes(std::int64_t count) { return count * std::int64_t{sizeof(T)}; }
 
   void copy(Space target, Space source, Range part, Stream stream) const {
-    if (context_.separate_memories())
+    if (context_.separate_memories()) {
       context_.device().copy(in(target) + part.begin, in(source) + part.begin, bytes(part.size()),
                              stream);
+    }
   }
 
   const RankContext& context_;

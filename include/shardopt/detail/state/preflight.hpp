@@ -58,9 +58,10 @@ inline std::string describe(const EngineConfig& config) {
     std::string blocks = own.row_blocks > 1 ? formatted(", {} row blocks", own.row_blocks) : "";
     for (const std::int64_t rows : own.row_splits) blocks += formatted(", {} rows", rows);
     if (own.type) blocks += formatted(", {}", to_string(*own.type));
-    if (const auto& slice = own.slice)
+    if (const auto& slice = own.slice) {
       blocks += formatted(", from {} of {} in dimension {}", slice->first, slice->whole,
                           slice->dimension);
+    }
     if (own.keeps_master) blocks += ", keeps_master";
     text += formatted("'{}' {} in '{}' (weight_decay {}, lr_scale {}{}{}{})\n", model.name(param),
                       to_string(model.shape(param)), model.name(model.unit(param)),

@@ -21,9 +21,10 @@ class ReplicatedParams final : public Params {
                    return segment.bytes(context.shards * segment.shard());
                  }),
         segments_(context.layout.segments.size()) {
-    if (context.options.gather != Gather::exact)
+    if (context.options.gather != Gather::exact) {
       fail("gather is {}, which needs stage 3. Below that, no lease gathers",
            to_string(context.options.gather));
+    }
     weights_.region = context.planner.reserve(Arena::shared, &MemoryUse::weights, weights_.bytes());
     for (Segment& segment : segments_) segment.updated = &context.reserve_event();
   }

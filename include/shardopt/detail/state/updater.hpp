@@ -62,9 +62,10 @@ class Updater {
   /// After that, if the step takes norms.
   void request_norms() const {
     for (std::size_t segment = 0; segment < context_.layout.segments.size(); ++segment) {
-      if (!context_.is_offloaded(segment))
+      if (!context_.is_offloaded(segment)) {
         norms_.download(operands_.tiles.find(segment, operands_.state.range(segment)),
                         Stream::update);
+      }
     }
   }
 
