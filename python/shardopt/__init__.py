@@ -20,8 +20,9 @@ from shardopt._native import (
 )
 
 if TYPE_CHECKING:
-    from shardopt._optimizer import Memory, Optimizer, Resumed, StepResult, Timings
+    from shardopt._optimizer import Optimizer, Resumed
     from shardopt._shard import shard
+    from shardopt._stepping import Memory, StepResult, Timings
 
 _environment.order_nccl()
 
@@ -49,8 +50,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"shardopt.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'shardopt' has no attribute '{name}'")
-    module = importlib.import_module(f"shardopt._{'shard' if name == 'shard' else 'optimizer'}")
-    return getattr(module, name)
+    homes = {"shard": "_shard", "Optimizer": "_optimizer", "Resumed": "_optimizer"}
+    return getattr(importlib.import_module(f"shardopt.{homes.get(name, '_stepping')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -6,8 +6,9 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 
 from shardopt import _job
-from shardopt._optimizer import Optimizer, StepResult
+from shardopt._optimizer import Optimizer
 from shardopt._rules import StepOptions
+from shardopt._stepping import StepResult
 
 
 class FusedOptimizer(AcceleratedOptimizer):
