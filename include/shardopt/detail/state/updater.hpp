@@ -135,7 +135,7 @@ class Updater {
 
  private:
   /// Calls `visit(job, elements)` for what a run has of `part`: once, or for each record on a disk.
-  /// A job lacks its `weights`.
+  /// A job lacks its `weights`, and its gradient unless it `writes`: the sums may have been freed.
   template <class Visitor>
   void for_each_job(Space space, std::size_t segment, const RuleRun& run, Range part, bool writes,
                     const Visitor& visit) {
@@ -148,7 +148,7 @@ class Updater {
                     .ema_rate = step_.ema_rate,
                     .norms = step_.takes_norms ? norms_.in(space) + tiles.begin : nullptr};
       const void* gradient = nullptr;
-      operands_.sums.bind(job, segment, own.begin, gradient);
+      if (writes) operands_.sums.bind(job, segment, own.begin, gradient);
       operands_.slots.of(run.first_param).bind(job, run, own, record);
       visit(job, own);
     };
