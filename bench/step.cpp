@@ -60,7 +60,8 @@ void time_steps(benchmark::State& state, const so::Options& options) {
     const double peak = group.sum(seat.leads_process ? memory.mib() : 0) / group.size();
     if (group.rank() != 0) return;
     state.counters["peak MiB"] = peak;
-    state.counters["planned MiB"] = static_cast<double>(opt.memory().device_bytes()) / 0x1p20;
+    const std::int64_t planned = opt.memory().device_bytes() + opt.memory().host_bytes();
+    state.counters["planned MiB"] = static_cast<double>(planned) / 0x1p20;
   });
 }
 

@@ -26,17 +26,17 @@ def gpt2() -> torch.nn.Module:
     return transformers.GPT2LMHeadModel(config)
 
 
-def decoder(kind: str, **sizes: int) -> torch.nn.Module:
+def decoder(kind: str, dtype: torch.dtype = torch.float32, **sizes: int) -> torch.nn.Module:
     usual = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 12}
     usual |= {"num_attention_heads": 12, "num_key_value_heads": 12, "use_cache": False}
     config = transformers.AutoConfig.for_model(kind, **usual | sizes)
-    return transformers.AutoModelForCausalLM.from_config(config)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
 def lora() -> torch.nn.Module:
     import peft
 
-    base = decoder("llama", num_hidden_layers=24).bfloat16()
+    base = decoder("llama", torch.bfloat16, num_hidden_layers=24)
     config = peft.LoraConfig(r=16, target_modules="all-linear")
     return peft.get_peft_model(base, config, autocast_adapter_dtype=False)
 
