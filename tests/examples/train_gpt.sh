@@ -47,9 +47,15 @@ case $2 in
     grep -q '^total ' "$work/log"
     grep -q '^sample:' "$work/log"
     losses exact | awk 'NR == 1 { first = $1 } END { exit !(NR == 100 && $1 < 0.6 * first) }'
-    "$program" "${flags[@]}" --adam8bit --sample 0 --metrics "$work/coded"
-    paste <(losses exact) <(losses coded) | tail -n 10 |
-      awk '{ exact += $1; coded += $2 } END { print exact / 10, coded / 10; exit !(coded != exact && coded < 1.02 * exact) }'
+    # One pair of runs differs by 1% either way, and the text changes with the manual. Four average out.
+    for seed in 0 1 2 3; do
+      ((seed == 0)) || "$program" "${flags[@]}" --seed $seed --sample 0 --metrics "$work/exact" >/dev/null
+      "$program" "${flags[@]}" --seed $seed --adam8bit --sample 0 --metrics "$work/coded" >/dev/null
+      paste <(losses exact) <(losses coded) | tail -n 10 >>"$work/last"
+      rm "$work/exact" "$work/coded"
+    done
+    awk '{ exact += $1; coded += $2 }
+         END { print exact / NR, coded / NR; exit !(NR == 40 && coded != exact && coded < 1.02 * exact) }' "$work/last"
     ;;
   gradients)
     "$program" --check-gradients
